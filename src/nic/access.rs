@@ -1,0 +1,30 @@
+//! The rights that a key carries.
+
+bitflags::bitflags! {
+    /// What a NIC may do with memory. Reading it locally is always allowed.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Access: u32 {
+        /// The NIC may write it: a receive, or the target of a read.
+        const LOCAL_WRITE = 1;
+        /// Peers may write it. Implies `LOCAL_WRITE`.
+        const REMOTE_WRITE = 2;
+        /// Peers may read it.
+        const REMOTE_READ = 4;
+        /// Peers may run atomics on it. Implies `LOCAL_WRITE`.
+        const REMOTE_ATOMIC = 8;
+    }
+}
+
+impl Access {
+    /// No right but reading locally, as a send needs.
+    pub const LOCAL_READ: Self = Self::empty();
+
+    /// Adds the rights that verbs demands beside these.
+    pub(crate) fn with_implied(self) -> Self {
+        if self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {
+            self | Self::LOCAL_WRITE
+        } else {
+            self
+        }
+    }
+}

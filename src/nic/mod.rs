@@ -1,0 +1,8 @@
+//! Registering memory with one NIC.
+
+mod access;
+mod registrar;
+pub(crate) mod verbs;
+
+pub use access::Access;
+pub use registrar::{DmaBufRange, Keys, Registrar, Registration, Request};

@@ -1,0 +1,1 @@
+//! A verbs protection domain as a NIC.

@@ -1,0 +1,3 @@
+//! Moving bytes between processes.
+
+pub(crate) mod queue;

@@ -1,0 +1,1 @@
+//! GPU drivers, loaded on first use.

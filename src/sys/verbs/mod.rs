@@ -1,0 +1,1 @@
+//! libibverbs, loaded on first use, and RDMA netlink.
