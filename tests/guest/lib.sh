@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# For the scripts in this folder, which tools/guest-tests runs with bash at the top of the repository.
+# A script ends, and fails, at its first failing command.
+#
+#   $BIN                           the folder with pinfold, libpinfold.so and examples/
+#   $VM_KERNEL                     6.1, 6.12 or debug
+#   cargo_test TARGET [ARG...]     runs a test binary (TARGET pinfold: the library's unit tests)
+#   as_user COMMAND...             runs a program or a function unprivileged
+#   load_module [PARAM=VALUE...], unload_module, add_nics
+#   fail MESSAGE
+set -euo pipefail
+# shellcheck source=tools/lib/guest.sh
+. /run/vm/guest.sh
+
+fail() {
+	echo "FAILED: $*" >&2
+	exit 1
+}
+
+cargo_test() {
+	[ -x "$TEST_BINARIES/$1" ] || fail "no test binary named $1 was built"
+	"$(readlink "$TEST_BINARIES/$1")" "${@:2}"
+}
+
+as_user() {
+	if declare -F -- "$1" >/dev/null; then
+		run_unprivileged bash -euo pipefail -c "$(declare -f)"$'\n"$@"' bash "$@"
+	else
+		run_unprivileged "$@"
+	fi
+}
