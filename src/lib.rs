@@ -11,4 +11,5 @@ pub mod rma;
 mod sys;
 
 pub use error::{Error, ErrorKind, Result};
+pub use nic::verbs::NicOptions;
 pub use nic::{Access, DmaBufRange, Keys, Registrar, Registration, Request};

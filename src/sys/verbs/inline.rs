@@ -1,0 +1,115 @@
+//! The verbs that the C header defines inline: calls through a context's tables.
+//!
+//! Every function here needs live verbs objects, made by the library that it is given.
+
+use std::io;
+use std::ptr::{self, NonNull};
+
+use super::ffi::*;
+use super::{Verbs, status};
+
+/// One operation of a context's extended table, which grows downwards from the context.
+macro_rules! extended {
+    ($context:expr, $operation:ident) => {{
+        use std::mem::offset_of;
+
+        use $crate::sys::verbs::ffi::{ibv_context, verbs_context};
+
+        let context: *mut ibv_context = $context;
+        let table = context
+            .wrapping_byte_sub(offset_of!(verbs_context, context))
+            .cast::<verbs_context>();
+        let needed = size_of::<verbs_context>() - offset_of!(verbs_context, $operation);
+        if (*context).abi_compat.addr() == usize::MAX && (*table).sz >= needed {
+            (*table).$operation
+        } else {
+            None
+        }
+    }};
+}
+pub(super) use extended;
+
+fn unsupported() -> io::Error {
+    io::Error::from_raw_os_error(libc::EOPNOTSUPP)
+}
+
+/// `ibv_query_device_ex`. A device that lacks it has no extended capability.
+pub(crate) unsafe fn query_device_ex(context: *mut ibv_context) -> io::Result<ibv_device_attr_ex> {
+    let mut attr = ibv_device_attr_ex::default();
+    // SAFETY: the context is open, and the provider is told the size of `attr`.
+    let code = unsafe {
+        extended!(context, query_device_ex).map_or(libc::EOPNOTSUPP, |query| {
+            query(context, ptr::null(), &mut attr, size_of_val(&attr))
+        })
+    };
+    match code {
+        libc::EOPNOTSUPP | libc::ENOSYS => Ok(ibv_device_attr_ex::default()),
+        _ => status(code).map(|()| attr),
+    }
+}
+
+/// `ibv_query_port`.
+pub(crate) unsafe fn query_port(
+    verbs: &Verbs,
+    context: *mut ibv_context,
+    port: u8,
+) -> io::Result<ibv_port_attr> {
+    let mut attr = ibv_port_attr::default();
+    // SAFETY: the context is open; the old structure is a prefix of the new one.
+    status(unsafe {
+        match extended!(context, query_port) {
+            Some(query) => query(context, port, &mut attr, size_of_val(&attr)),
+            None => (verbs.ibv_query_port)(context, port, (&raw mut attr).cast()),
+        }
+    })?;
+    Ok(attr)
+}
+
+/// `ibv_advise_mr`.
+pub(crate) unsafe fn advise_mr(
+    pd: *mut ibv_pd,
+    advice: ib_uverbs_advise_mr_advice,
+    flags: u32,
+    mut range: ibv_sge,
+) -> io::Result<()> {
+    // SAFETY: the protection domain is live, and the list has the one entry that is claimed.
+    unsafe {
+        let advise = extended!((*pd).context, advise_mr).ok_or_else(unsupported)?;
+        status(advise(pd, advice, flags, &mut range, 1))
+    }
+}
+
+/// `ibv_poll_cq`: fills the start of `out`, and returns how much of it.
+pub(crate) unsafe fn poll_cq(cq: NonNull<ibv_cq>, out: &mut [ibv_wc]) -> io::Result<usize> {
+    let room = i32::try_from(out.len()).unwrap_or(i32::MAX);
+    // SAFETY: the queue is live, and `out` has `room` entries.
+    let count = unsafe {
+        let ops = &raw const (*(*cq.as_ptr()).context).ops;
+        (*ops).poll_cq.ok_or_else(unsupported)?(cq.as_ptr(), room, out.as_mut_ptr())
+    };
+    usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
+}
+
+/// `ibv_post_send`. On failure, `refused` is the first request that was not posted.
+pub(crate) unsafe fn post_send(
+    qp: NonNull<ibv_qp>,
+    first: *mut ibv_send_wr,
+    refused: &mut *mut ibv_send_wr,
+) -> io::Result<()> {
+    // SAFETY: the queue pair is live, and the caller answers for the requests.
+    unsafe {
+        let ops = &raw const (*(*qp.as_ptr()).context).ops;
+        let post = (*ops).post_send.ok_or_else(unsupported)?;
+        status(post(qp.as_ptr(), first, refused))
+    }
+}
+
+/// `ibv_post_recv`, of one request.
+pub(crate) unsafe fn post_recv(qp: NonNull<ibv_qp>, request: &mut ibv_recv_wr) -> io::Result<()> {
+    // SAFETY: the queue pair is live, and the caller answers for the request.
+    unsafe {
+        let ops = &raw const (*(*qp.as_ptr()).context).ops;
+        let post = (*ops).post_recv.ok_or_else(unsupported)?;
+        status(post(qp.as_ptr(), request, &mut ptr::null_mut()))
+    }
+}
