@@ -1,5 +1,7 @@
 //! The `pinfold` command.
 
+pub mod loopback;
+
 use std::process::ExitCode;
 
 use clap::Parser;

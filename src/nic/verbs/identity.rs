@@ -83,3 +83,35 @@ impl Pd {
         netlink::pd_of_queue_pair(device_index, PORT, qp.number())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Access, NicOptions, Registrar, Request};
+
+    #[test]
+    #[ignore = "skipped: needs the guest (tools/guest-tests)"]
+    fn each_of_several_contexts_finds_its_own_protection_domain() {
+        let pds = [(); 3].map(|()| Pd::open("rxe1", &NicOptions::default()).unwrap());
+        // Each is told apart in `rdma`'s list by the length of a region on it.
+        let bytes = [0u8; 8];
+        for (len, pd) in (1..).zip(&pds) {
+            let request = Request::host(bytes.as_ptr().addr(), len, Access::LOCAL_READ);
+            // SAFETY: the NIC may only read the bytes, and is never asked to.
+            unsafe { pd.register(&request) }.unwrap();
+        }
+        let mut rdma = std::process::Command::new("rdma");
+        let listed = rdma
+            .args(["resource", "show", "mr", "dev", "rxe1"])
+            .output()
+            .unwrap();
+        let listed = String::from_utf8(listed.stdout).unwrap();
+        for (len, pd) in (1..).zip(&pds) {
+            // SAFETY: `pd` outlives the borrower.
+            let borrowed = unsafe { Pd::borrow(pd.as_ptr().cast(), &NicOptions::default()) };
+            let identity = borrowed.unwrap().kernel_identity().unwrap();
+            let expected = format!("mrlen {len} pdn {} ", identity.pdn);
+            assert!(listed.contains(&expected), "no {expected:?} in {listed}");
+        }
+    }
+}

@@ -137,6 +137,10 @@ impl Pd {
         unsafe { &*(*self.context).device }
     }
 
+    pub(crate) fn is_iwarp(&self) -> bool {
+        self.device().transport_type == IBV_TRANSPORT_IWARP
+    }
+
     /// The present state of a port. They are numbered from 1.
     pub(crate) fn port(&self, number: u8) -> Result<ibv_port_attr> {
         // SAFETY: the context is open.
