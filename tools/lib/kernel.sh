@@ -20,6 +20,15 @@ download_packages() {
 	apt-get download -q -o APT::Sandbox::User="$(id -un)" "$@" >&2
 }
 
+# unpack_source [TAR-OPTION...]: unpacks Debian's Linux 6.12 source in the working directory.
+unpack_source() {
+	download_packages linux-source-6.12
+	say "unpacking into $PWD"
+	dpkg-deb --fsys-tarfile ./*.deb | tar -xO ./usr/src/linux-source-6.12.tar.xz |
+		tar -xJ --strip-components 1 "$@"
+	rm ./*.deb
+}
+
 newest_release() {
 	apt-cache search --names-only "^linux-headers-${1//./\\.}\.[0-9][^-]*(-[0-9]+)?-amd64\$" |
 		sed 's/^linux-headers-//; s/ .*//' | sort -V | tail -n 1

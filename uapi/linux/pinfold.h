@@ -20,17 +20,19 @@
  *   EOPNOTSUPP  unknown flag, non-zero reserved field, or in-kernel
  *               registration is not allowed for this NIC
  *   EPERM       the caller's address space is not the opener's
- *   EACCES      the protection domain is not the caller's
+ *   EACCES      the protection domain is not the caller's, or mmap() asked to
+ *               write
  *   EBADF       not a uverbs file
  *   ENOENT      no such region or NIC
  *   EEXIST      the region number is in use
  *   EFAULT      bad pointer, or the range cannot be pinned with these rights
  *   ENOMEM      out of memory, or past RLIMIT_MEMLOCK
- *   EDQUOT      past a limit set by a module parameter
+ *   EDQUOT      past a module parameter, the rdma cgroup's limit, or 4096 NICs
  *   ESTALE      other pages are mapped than were pinned
  *   EAGAIN      the mapping changed during the call, which may be repeated
- *   ENODEV      the NIC was removed
+ *   ENODEV      no such RDMA device, or it was removed
  *   EINTR       a fatal signal arrived
+ * PINFOLD_IOC_REGISTER also passes on the errors of the NIC's driver.
  */
 #ifndef _UAPI_LINUX_PINFOLD_H
 #define _UAPI_LINUX_PINFOLD_H
@@ -125,6 +127,9 @@ struct pinfold_ioc_check {
  * @pdn: its number, from RDMA netlink
  * @device_index: the RDMA device's index, from RDMA netlink
  * @out_nic: the NIC's number in this context
+ *
+ * Until the context lets go of the NIC, it keeps the uverbs file open, and
+ * deallocating the protection domain fails with EBUSY.
  */
 struct pinfold_ioc_add_nic {
 	__u32 size;
@@ -182,6 +187,7 @@ struct pinfold_ioc_ack {
  * @reserved: zero
  *
  * Closing the file does the same, but a forked child may be keeping it open.
+ * The context is left empty, and can be used again.
  */
 struct pinfold_ioc_close {
 	__u32 size;
