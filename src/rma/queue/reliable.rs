@@ -10,7 +10,8 @@ use super::{Address, CompletionQueue, Port, QueueOptions, Refused, Work};
 use crate::Result;
 use crate::sys::verbs::ffi::*;
 
-const RETRIES: u8 = 7;
+/// One below the most: Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
 /// As a count of retries on a receiver that is not ready.
 const FOR_EVER: u8 = 7;
 
@@ -118,8 +119,8 @@ mod tests {
 
     #[test]
     fn retries_end_within_the_time_out() {
-        assert_eq!(timeout_exponent(Duration::from_secs(8)), 17); // 8 × 0.54 s
-        assert_eq!(timeout_exponent(Duration::from_secs(9)), 18); // 8 × 1.07 s
+        assert_eq!(timeout_exponent(Duration::from_secs(7)), 17); // 7 × 0.54 s
+        assert_eq!(timeout_exponent(Duration::from_secs(8)), 18); // 7 × 1.07 s
         assert_eq!(timeout_exponent(Duration::ZERO), 8);
         assert_eq!(timeout_exponent(Duration::MAX), 31);
     }
