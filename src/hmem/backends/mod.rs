@@ -1,0 +1,5 @@
+//! The built-in kinds.
+
+mod system;
+
+pub(super) use system::System;

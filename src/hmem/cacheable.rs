@@ -1,0 +1,104 @@
+//! What the cache needs to know about device memory.
+
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+
+use super::classify::{ask_devices, walk_chunks};
+use super::pointer::Span;
+use super::{AllocationInfo, BasePtr, DevicePtr, Flags, Kind};
+use crate::sys::gpu::{exit, page_size};
+use crate::{Error, ErrorKind, Result};
+
+/// Device memory, and the allocations that were behind it when it was resolved.
+#[derive(Debug)]
+pub(crate) struct DeviceRange {
+    kind: Kind,
+    span: Range<usize>,
+    /// Never empty.
+    chunks: Vec<AllocationInfo>,
+}
+
+/// Finds the device memory at `addr`. `None` means host memory, host-pinned or not.
+///
+/// It loads and initialises nothing. A hint is checked, never trusted: device memory cached as
+/// host memory would go stale unseen.
+pub(crate) fn resolve(addr: usize, len: usize, hint: Option<Kind>) -> Result<Option<DeviceRange>> {
+    let Some((kind, first)) = ask_devices(addr, hint)? else {
+        return match hint {
+            None | Some(Kind::System) => Ok(None),
+            Some(hint) => Err(wrong_hint(addr, hint, "host memory, or freed")),
+        };
+    };
+    if first.flags.contains(Flags::MANAGED) {
+        let cause = format!(
+            "{addr:#x} is {kind} managed memory, whose pages move between host and device and cannot be pinned"
+        );
+        return Err(Error::new(ErrorKind::BadMemory, libc::EOPNOTSUPP, cause)
+            .remedy("use device memory or host memory for this buffer, or copy through one"));
+    }
+    let on_host = first.flags.contains(Flags::HOST_PINNED);
+    if let Some(hint) = hint.filter(|&hint| hint != kind && !(on_host && hint == Kind::System)) {
+        return Err(wrong_hint(addr, hint, &format!("{kind} memory")));
+    }
+    if on_host {
+        return Ok(None);
+    }
+
+    let mut chunks = Vec::new();
+    let limit = walk_chunks(kind, first, addr, len, |chunk| chunks.push(*chunk))?;
+    let page = page_size();
+    let start = (addr - addr % page).max(first.base);
+    let end = (addr + len).checked_next_multiple_of(page);
+    let span = start..end.map_or(limit, |end| end.min(limit));
+    Ok(Some(DeviceRange { kind, span, chunks }))
+}
+
+#[cold]
+fn wrong_hint(addr: usize, hint: Kind, truth: &str) -> Error {
+    Error::invalid(format!(
+        "{addr:#x} was said to be {hint} memory, but is {truth}"
+    ))
+    .remedy("correct the hint, or give none")
+}
+
+impl DeviceRange {
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// The request, rounded out to host pages but not beyond its allocations.
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.span.clone()
+    }
+
+    /// False once any of the allocations was freed or remapped. Any thread may ask.
+    pub(crate) fn is_current(&self) -> bool {
+        let Some(_running) = exit::hold_off() else {
+            return false;
+        };
+        let backend = self.kind.backend();
+        self.chunks
+            .iter()
+            .all(|chunk| backend.identity(chunk.base) == Some(chunk.id))
+    }
+
+    /// Readies the memory for a NIC. Call it before the first registration.
+    pub(crate) fn prepare(&self) -> Result<()> {
+        let backend = self.kind.backend();
+        self.chunks
+            .iter()
+            .try_for_each(|chunk| backend.prepare(BasePtr::new(self.kind, chunk)))
+    }
+
+    /// A dma-buf that holds the span, and the offset of the span's start in it.
+    pub(crate) fn export(&self) -> Result<(OwnedFd, u64)> {
+        let span = Span {
+            kind: self.kind,
+            device: self.chunks[0].device,
+            addr: self.span.start,
+            len: self.span.len(),
+        };
+        let dmabuf = DevicePtr::new(span).export()?;
+        Ok((dmabuf.fd, dmabuf.offset))
+    }
+}

@@ -1,0 +1,151 @@
+//! The IPC handle, and its form as bytes.
+
+use std::hash::{BuildHasher, RandomState};
+
+use crate::hmem::backend::lacks;
+use crate::hmem::process::PerProcess;
+use crate::hmem::{BasePtr, Kind};
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"pinfIPC1");
+const PAYLOAD: usize = 128;
+const WORDS: usize = 11;
+
+static OWNER: PerProcess<Option<u64>> = PerProcess::new();
+
+/// Names this process for good, which its pid does not.
+pub(super) fn this_process() -> u64 {
+    *OWNER.lock().get_or_insert_with(|| {
+        // A child inherits the hasher's keys, but not the pid or the time.
+        RandomState::new().hash_one((std::process::id(), std::time::Instant::now()))
+    })
+}
+
+/// Names a range of one allocation to other processes on this machine. It does not keep the
+/// allocation alive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IpcHandle {
+    pub(super) kind: Kind,
+    pub(super) owner: u64,
+    /// The allocation's address, length and identity in the owner.
+    pub(super) base: usize,
+    pub(super) base_len: usize,
+    pub(super) id: u64,
+    offset: usize,
+    len: usize,
+    payload: Box<[u8]>,
+}
+
+impl IpcHandle {
+    /// The length of a handle of any kind, as bytes.
+    pub const SIZE: usize = WORDS * 8 + PAYLOAD;
+
+    pub(in crate::hmem) fn new(base: BasePtr<'_>, offset: usize, len: usize) -> Result<Self> {
+        let whole = base.ptr();
+        let kind = whole.device().kind;
+        if len > whole.len() - offset {
+            return Err(Error::invalid("the range spans several allocations")
+                .remedy("share each of them by itself"));
+        }
+        let payload_len = kind.backend().ipc_handle_len();
+        let payload_len = payload_len.filter(|&len| len <= PAYLOAD);
+        let mut payload = vec![0; payload_len.ok_or_else(|| lacks(kind.name(), "IPC here"))?];
+        kind.backend().ipc_handle(base, &mut payload)?;
+        Ok(Self {
+            kind,
+            owner: this_process(),
+            base: whole.addr(),
+            base_len: whole.len(),
+            id: base.id,
+            offset,
+            len,
+            payload: payload.into(),
+        })
+    }
+
+    /// The kind of the memory.
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Where the range lies in its allocation.
+    pub fn range(&self) -> std::ops::Range<usize> {
+        self.offset..self.offset + self.len
+    }
+
+    pub(super) fn payload(&self) -> &[u8] {
+        &self.payload
+    }
+
+    /// The bytes to send to a peer.
+    pub fn to_bytes(&self) -> [u8; Self::SIZE] {
+        let words = [
+            0,
+            MAGIC,
+            digest(self.kind.name().as_bytes()),
+            self.owner,
+            self.base as u64,
+            self.base_len as u64,
+            self.id,
+            self.offset as u64,
+            self.len as u64,
+            self.payload.len() as u64,
+            0,
+        ];
+        let mut bytes = [0; Self::SIZE];
+        bytes[..WORDS * 8].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        bytes[WORDS * 8..][..self.payload.len()].copy_from_slice(&self.payload);
+        let sum = digest(&bytes[8..]);
+        bytes[..8].copy_from_slice(&sum.to_le_bytes());
+        bytes
+    }
+
+    /// Reads what a peer sent. Bytes that were cut short or damaged are refused.
+    ///
+    /// # Safety
+    /// The bytes were not forged: a vendor's driver trusts its own part of them.
+    pub unsafe fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let damaged = || {
+            let remedy = format!("pass all {} bytes of a handle, unchanged", Self::SIZE);
+            Error::invalid("these bytes are not an IPC handle").remedy(remedy)
+        };
+        if bytes.len() != Self::SIZE {
+            return Err(damaged());
+        }
+        let (words, _) = bytes.as_chunks::<8>();
+        let word = |index: usize| u64::from_le_bytes(words[index]);
+        let [base, base_len, offset, len, payload_len] =
+            [4, 5, 7, 8, 9].map(|index| word(index) as usize);
+        if word(0) != digest(&bytes[8..])
+            || word(1) != MAGIC
+            || payload_len > PAYLOAD
+            || base.checked_add(base_len).is_none()
+            || offset.checked_add(len).is_none_or(|end| end > base_len)
+        {
+            return Err(damaged());
+        }
+        let kind = Kind::all().find(|kind| digest(kind.name().as_bytes()) == word(2));
+        let kind = kind.ok_or_else(|| {
+            let cause = "the IPC handle is for a kind of memory that this process has not added";
+            Error::new(ErrorKind::Unavailable, libc::ENODEV, cause)
+                .remedy("add the kind under the same name in both processes")
+        })?;
+        Ok(Self {
+            kind,
+            owner: word(3),
+            base,
+            base_len,
+            id: word(6),
+            offset,
+            len,
+            payload: bytes[WORDS * 8..][..payload_len].into(),
+        })
+    }
+}
+
+/// FNV-1a, since two builds of the library must agree.
+fn digest(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |sum, &byte| {
+        (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
