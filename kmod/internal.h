@@ -18,7 +18,7 @@
 #include <linux/workqueue.h>
 #include <linux/xarray.h>
 
-#define PINFOLD_STATUS_WORDS (1U << 22)
+#define PINFOLD_STATUS_WORDS BIT(22)
 
 /* What one address space holds, over all of its contexts. */
 struct pinfold_account {
