@@ -86,6 +86,11 @@ impl Error {
         Self::new(ErrorKind::System, errno_of(&error.into()), cause)
     }
 
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
     /// Puts what the caller was doing ahead of the cause.
     pub(crate) fn context(mut self, doing: impl fmt::Display) -> Self {
         self.0.cause = format!("{doing}: {}", self.0.cause);

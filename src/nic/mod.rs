@@ -2,6 +2,7 @@
 
 mod access;
 mod registrar;
+pub(crate) mod uring;
 pub(crate) mod verbs;
 
 pub use access::Access;

@@ -1,4 +1,13 @@
 //! Raw system calls and foreign functions.
 
 pub(crate) mod gpu;
+pub(crate) mod maps;
+pub(crate) mod membarrier;
+pub(crate) mod memlock;
+pub(crate) mod module;
+pub(crate) mod platform;
+pub(crate) mod process;
+pub(crate) mod thread;
+pub(crate) mod uffd;
+pub(crate) mod uring;
 pub(crate) mod verbs;

@@ -1,0 +1,281 @@
+//! From an address to the regions that may hold it, at a cost that does not depend on their size.
+//!
+//! A region's *level* is the logarithm of its length, and a level's *granule* is that power of two.
+//!
+//! - **Chains** are complete. A region is in one, chosen by its level and where it starts.
+//! - **Hints** are quick, and may be wrong. A region covers one or two granule boundaries of its
+//!   level, and has a hint at each. An address lies between two boundaries, so one of two
+//!   neighbouring hints names its region; the low bits of the first say which.
+//!
+//! Readers take no lock, so one may miss a region that is being moved. Writers hold the cache's.
+
+use std::ops::{ControlFlow, Range};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::{io, iter, ptr};
+
+use super::region::Region;
+use crate::sys::platform::{AtomicPtr, AtomicUsize, FIRST_BUCKETS, Table};
+
+pub(super) const MIN_LEVEL: u32 = 8;
+const HINTS_PER_BUCKET: usize = 4;
+/// A hint says, in 32nds, how much of the granule after its boundary the region covers.
+const SHARE_BITS: u32 = 5;
+const SHARE_MASK: usize = align_of::<Region>() - 1;
+/// A lock-free reader gives up on a chain here, in case regions keep moving under it.
+const LONGEST_RACY_WALK: usize = 4096;
+
+type Link = AtomicPtr<Region>;
+
+/// A table that only grows. Its mask is published last, so it never exceeds the table.
+#[derive(Default)]
+struct Published {
+    first: AtomicPtr<Link>,
+    mask: AtomicUsize,
+}
+
+impl Published {
+    /// The table must last as long as `self`, and be one longer than a power of two.
+    fn publish(&self, table: &Table<Link>) {
+        self.first.store(table.as_ptr().cast_mut(), Release);
+        self.mask.store(table.len() - 2, Release);
+    }
+
+    /// The link for a key, and the one after it.
+    #[inline(always)]
+    fn pair(&self, key: usize) -> &[Link; 2] {
+        let position = key & self.mask.load(Acquire);
+        // SAFETY: the table has `mask + 2` links or more, and lasts as long as `self`.
+        unsafe { &*self.first.load(Acquire).add(position).cast() }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    hints: Published,
+    chains: Published,
+    /// A bit for each level that has regions.
+    levels: AtomicUsize,
+}
+
+/// The writer's side of an [`Index`], which must not be dropped before it.
+pub(super) struct Tables {
+    /// Outgrown ones too, since a reader may still be in them.
+    all: Vec<Table<Link>>,
+    buckets: usize,
+    regions_at: [u32; usize::BITS as usize],
+    len: usize,
+}
+
+#[inline]
+fn level_of(len: usize) -> u32 {
+    (len | 1 << MIN_LEVEL).ilog2()
+}
+
+/// Regions are chained by where they start, in units longer than any region of their level.
+#[inline]
+fn unit_of(addr: usize, level: u32) -> usize {
+    addr >> level >> 1
+}
+
+#[inline]
+fn set_bits(mut bits: usize) -> impl Iterator<Item = u32> {
+    iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros());
+        bits &= bits.wrapping_sub(1);
+        lowest
+    })
+}
+
+impl Index {
+    pub(super) fn new() -> io::Result<(Self, Tables)> {
+        let index = Self::default();
+        let mut tables = Tables {
+            all: Vec::new(),
+            buckets: 0,
+            regions_at: [0; _],
+            len: 0,
+        };
+        index.resize(&mut tables, FIRST_BUCKETS)?;
+        Ok((index, tables))
+    }
+
+    #[inline(always)]
+    fn follow(&self, region: *mut Region) -> Option<&Region> {
+        // SAFETY: links hold only regions, which keep their type as long as the cache lasts.
+        unsafe { region.as_ref() }
+    }
+
+    /// The likeliest region of this level to hold `addr`.
+    #[inline(always)]
+    pub(super) fn hint(&self, addr: usize, level: u32) -> Option<&Region> {
+        let fine = addr.wrapping_shr(level.wrapping_sub(SHARE_BITS));
+        let [below, above] = self.hints.pair(fine >> SHARE_BITS);
+        let (below, above) = (below.load(Acquire), above.load(Acquire));
+        let within = fine % (1 << SHARE_BITS) < below.addr() & SHARE_MASK;
+        let hint = std::hint::select_unpredictable(within, below, above);
+        self.follow(hint.map_addr(|bits| bits & !SHARE_MASK))
+    }
+
+    #[inline]
+    fn bucket(&self, level: u32, unit: usize) -> &Link {
+        let key = (unit as u64 ^ u64::from(level) << 58).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        &self
+            .chains
+            .pair((key ^ key >> 29).rotate_right(32) as usize)[0]
+    }
+
+    #[inline]
+    fn chain(&self, bucket: &Link) -> impl Iterator<Item = &Region> {
+        let first = self.follow(bucket.load(Acquire));
+        iter::successors(first, |region| self.follow(region.next.load(Acquire)))
+    }
+
+    /// The levels whose regions can be `len` bytes long or more.
+    #[inline]
+    pub(super) fn levels_for(&self, len: usize) -> impl Iterator<Item = u32> + use<> {
+        set_bits(self.levels.load(Relaxed) & usize::MAX << level_of(len))
+    }
+
+    /// Visits each region of this level that holds `addr`, and some that do not.
+    #[inline]
+    pub(super) fn near<'a, B>(
+        &'a self,
+        addr: usize,
+        level: u32,
+        mut visit: impl FnMut(&'a Region) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
+        let unit = unit_of(addr, level);
+        for unit in [unit, unit.wrapping_sub(1)] {
+            let chain = self.chain(self.bucket(level, unit));
+            chain.take(LONGEST_RACY_WALK).try_for_each(&mut visit)?;
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Visits, once each, the regions that overlap `range`, which is not empty.
+    pub(super) fn overlapping<'a>(
+        &'a self,
+        tables: &Tables,
+        range: &Range<usize>,
+        mut visit: impl FnMut(&'a Region),
+    ) {
+        let overlaps = |other: &Range<usize>| other.start < range.end && range.start < other.end;
+        let units = |level| {
+            unit_of(range.start, level).saturating_sub(1)..unit_of(range.end - 1, level) + 1
+        };
+        let probes: usize = self.levels_for(0).map(|level| units(level).len()).sum();
+        if probes > tables.buckets {
+            let all = self.all(tables.buckets);
+            return all
+                .filter(|region| overlaps(&region.range()))
+                .for_each(visit);
+        }
+        for level in self.levels_for(0) {
+            for unit in units(level) {
+                for region in self.chain(self.bucket(level, unit)) {
+                    let own = region.range();
+                    if overlaps(&own)
+                        && level_of(own.len()) == level
+                        && unit_of(own.start, level) == unit
+                    {
+                        visit(region);
+                    }
+                }
+            }
+        }
+    }
+
+    fn all(&self, buckets: usize) -> impl Iterator<Item = &Region> {
+        (0..buckets).flat_map(|bucket| self.chain(&self.chains.pair(bucket)[0]))
+    }
+
+    /// Makes room for one more region.
+    pub(super) fn reserve(&self, tables: &mut Tables) -> io::Result<()> {
+        if tables.len < tables.buckets {
+            return Ok(());
+        }
+        self.resize(tables, tables.buckets * 2)
+    }
+
+    fn resize(&self, tables: &mut Tables, buckets: usize) -> io::Result<()> {
+        let hints = Table::dense(buckets * HINTS_PER_BUCKET + 1)?;
+        let chains = Table::dense(buckets + 1)?;
+        let regions: Vec<_> = self.all(tables.buckets).collect();
+        self.hints.publish(&hints);
+        self.chains.publish(&chains);
+        tables.all.iter().rev().take(2).for_each(Table::discard);
+        tables.all.extend([hints, chains]);
+        tables.buckets = buckets;
+        for region in regions {
+            self.link(region);
+            if region.gate() != super::region::Gate::CLOSED {
+                self.add_hints(region);
+            }
+        }
+        Ok(())
+    }
+
+    fn home(&self, region: &Region) -> &Link {
+        let range = region.range();
+        let level = level_of(range.len());
+        self.bucket(level, unit_of(range.start, level))
+    }
+
+    fn link(&self, region: &Region) {
+        let bucket = self.home(region);
+        region.next.store(bucket.load(Relaxed), Release);
+        bucket.store(ptr::from_ref(region).cast_mut(), Release);
+    }
+
+    pub(super) fn insert(&self, tables: &mut Tables, region: &Region) {
+        self.link(region);
+        self.count(tables, region, 1);
+    }
+
+    pub(super) fn remove(&self, tables: &mut Tables, region: &Region) {
+        let bucket = self.home(region);
+        let mut links = iter::once(bucket).chain(self.chain(bucket).map(|region| &region.next));
+        if let Some(link) = links.find(|link| ptr::eq(link.load(Relaxed), region)) {
+            link.store(region.next.load(Relaxed), Release);
+        }
+        self.for_hints(region, |link, hint| {
+            if link.load(Relaxed) == hint {
+                link.store(ptr::null_mut(), Relaxed);
+            }
+        });
+        self.count(tables, region, -1);
+    }
+
+    fn count(&self, tables: &mut Tables, region: &Region, change: i32) {
+        let level = level_of(region.range().len());
+        let regions = &mut tables.regions_at[level as usize];
+        let was_empty = *regions == 0;
+        *regions = regions.wrapping_add_signed(change);
+        tables.len = tables.len.wrapping_add_signed(change as isize);
+        if was_empty || *regions == 0 {
+            self.levels
+                .store(self.levels.load(Relaxed) ^ 1 << level, Relaxed);
+        }
+    }
+
+    /// Makes this region the hint for its boundaries, and gives its level.
+    pub(super) fn add_hints(&self, region: &Region) -> u32 {
+        self.for_hints(region, |link, hint| link.store(hint, Release));
+        level_of(region.range().len())
+    }
+
+    fn for_hints(&self, region: &Region, mut apply: impl FnMut(&Link, *mut Region)) {
+        let range = region.range();
+        let level = level_of(range.len());
+        for boundary in range.start.div_ceil(1 << level)..=(range.end - 1) >> level {
+            let share =
+                ((range.end - (boundary << level)) >> (level - SHARE_BITS)).min(1 << SHARE_BITS);
+            let hint = ptr::from_ref(region)
+                .cast_mut()
+                .map_addr(|bits| bits | share);
+            apply(&self.hints.pair(boundary)[0], hint);
+            // The table's spare last link repeats its first.
+            apply(&self.hints.pair(boundary.wrapping_sub(1))[1], hint);
+        }
+    }
+}

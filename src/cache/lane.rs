@@ -1,0 +1,247 @@
+//! A lane: all that one thread's hits write.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, ptr};
+
+use super::index::MIN_LEVEL;
+use super::ledger::Locked;
+use super::region::RegionId;
+use super::slot::Slot;
+use crate::sys::platform::{
+    AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENCY_MARKS,
+    THREADS, Table, thread_pointer,
+};
+
+/// How far a thread walks its ring for a free slot before it tidies the ring under the lock.
+const LONGEST_WALK: usize = 64;
+/// In a seat that a thread has left. A search goes on past it.
+const VACATED: usize = 1;
+
+#[repr(C, align(128))]
+pub(super) struct Lane {
+    cursor: AtomicPtr<Slot>,
+    hits: AtomicU64,
+    /// Where in the index the last hit was found.
+    pub(super) level: AtomicU32,
+    recent: [AtomicU8; RECENCY_MARKS],
+}
+
+impl Default for Lane {
+    fn default() -> Self {
+        Self {
+            cursor: AtomicPtr::default(),
+            hits: AtomicU64::default(),
+            level: AtomicU32::default(),
+            recent: std::array::from_fn(|_| AtomicU8::default()),
+        }
+    }
+}
+
+// SAFETY: only atomics, whose defaults are zero.
+unsafe impl Blank for Lane {}
+
+impl Lane {
+    /// A free slot among the next `steps`.
+    #[inline(always)]
+    pub(super) fn free_slot(&self, steps: usize) -> Option<&'static Slot> {
+        // SAFETY: a lane has slots before it is seated, and slots are never unmapped.
+        let mut slot: &'static Slot = unsafe { &*self.cursor.load(Relaxed) };
+        if slot.is_free() {
+            return Some(slot);
+        }
+        for _ in 0..steps {
+            slot = slot.next();
+            if slot.is_free() {
+                self.cursor.store(ptr::from_ref(slot).cast_mut(), Relaxed);
+                return Some(slot);
+            }
+        }
+        None
+    }
+
+    pub(super) fn any_free_slot(&self) -> Option<&'static Slot> {
+        self.free_slot(LONGEST_WALK)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_hit(&self, region: RegionId) {
+        self.hits.store(self.hits.load(Relaxed) + 1, Relaxed);
+        self.recent[region as usize % RECENCY_MARKS].store(1, Relaxed);
+    }
+
+    /// Whether the region was hit since this was last asked.
+    fn take_recency(&self, region: RegionId) -> bool {
+        let mark = &self.recent[region as usize % RECENCY_MARKS];
+        let recent = mark.load(Relaxed) != 0;
+        if recent {
+            mark.store(0, Relaxed);
+        }
+        recent
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Seat {
+    thread: AtomicUsize,
+    lane: AtomicPtr<Lane>,
+}
+
+// SAFETY: only atomics, whose defaults are zero.
+unsafe impl Blank for Seat {}
+
+/// Finds a thread's lane by its thread pointer. A fork wipes it, so nothing hits in a child.
+pub(super) struct Threads(Table<Seat>);
+
+impl Threads {
+    pub(super) fn new() -> io::Result<Self> {
+        Table::sparse(THREADS).map(Self)
+    }
+
+    #[inline(always)]
+    fn first_seat(thread: usize) -> usize {
+        ((thread as u32).wrapping_mul(0x9E37_79B1) >> (32 - THREADS.ilog2())) as usize
+    }
+
+    fn seats(&self, thread: usize) -> impl Iterator<Item = &Seat> {
+        let first = Self::first_seat(thread);
+        (0..THREADS).map(move |step| &self.0[(first + step) % THREADS])
+    }
+
+    #[inline(always)]
+    fn lane_in<'a>(&'a self, seat: &'a Seat) -> &'a Lane {
+        // SAFETY: this thread seated itself, with a lane that lasts as long as the cache.
+        unsafe { &*seat.lane.load(Relaxed) }
+    }
+
+    /// This thread's lane, if it got its first choice of seat and needs no real fences.
+    #[inline(always)]
+    pub(super) fn quick_lane(&self) -> Option<&Lane> {
+        let thread = thread_pointer();
+        // SAFETY: `first_seat` is below `THREADS`, the table's length.
+        let seat = unsafe { self.0.get_unchecked(Self::first_seat(thread)) };
+        (seat.thread.load(Relaxed) == thread).then(|| self.lane_in(seat))
+    }
+
+    #[inline]
+    fn seat(&self) -> Option<&Seat> {
+        let thread = thread_pointer();
+        self.seats(thread)
+            .map(|seat| (seat, seat.thread.load(Relaxed)))
+            .take_while(|&(_, sitter)| sitter != 0)
+            .find_map(|(seat, sitter)| (sitter & !1 == thread).then_some(seat))
+    }
+
+    #[inline]
+    pub(super) fn lane(&self) -> Option<&Lane> {
+        self.seat().map(|seat| self.lane_in(seat))
+    }
+}
+
+/// A lane and its slots. When its thread exits the next new thread takes it, leases and all.
+pub(super) struct LaneRecord {
+    lane: Table<Lane>,
+    pub(super) slots: Vec<&'static Slot>,
+    pub(super) thread: Option<usize>,
+}
+
+impl<T> Locked<'_, T> {
+    pub(crate) fn has_lane(&self) -> bool {
+        self.cache.threads.seat().is_some()
+    }
+
+    /// Gives this thread a lane and a free slot in it. `owner` is what its slots lead back to.
+    ///
+    /// Fails with `EUSERS` when every seat is taken.
+    pub(crate) fn free_slot(&mut self, owner: *const ()) -> io::Result<&'static Slot> {
+        let cache = self.cache;
+        if let Some(slot) = cache.threads.lane().and_then(Lane::any_free_slot) {
+            return Ok(slot);
+        }
+        let thread = thread_pointer();
+        let number = self.lane_for(thread)?;
+        let record = &mut self.lanes[number];
+
+        let free = record.slots.iter().filter(|slot| slot.is_free()).count();
+        if free * 2 <= record.slots.len() {
+            let more = cache.cold.pool.take(record.slots.len().max(FIRST_SLOTS))?;
+            more.iter().for_each(|slot| slot.adopt(owner, cache.fenced));
+            record.slots.extend(more);
+        }
+        // Free slots go first, so that the next walks are short.
+        let (mut ring, held): (Vec<_>, Vec<_>) =
+            record.slots.iter().partition(|slot| slot.is_free());
+        ring.extend(held);
+        let first: &'static Slot = ring[0];
+        for (slot, &next) in ring.iter().zip(ring.iter().cycle().skip(1)) {
+            slot.next.store(ptr::from_ref(next).cast_mut(), Relaxed);
+        }
+        let lane = &record.lane[0];
+        lane.cursor.store(ptr::from_ref(first).cast_mut(), Relaxed);
+
+        if record.thread.is_none() {
+            let mut seats = cache.threads.seats(thread);
+            let seat = seats.find(|seat| seat.thread.load(Relaxed) <= VACATED);
+            let seat = seat.ok_or(io::Error::from_raw_os_error(libc::EUSERS))?;
+            lane.level.store(MIN_LEVEL, Relaxed);
+            seat.lane.store(ptr::from_ref(lane).cast_mut(), Relaxed);
+            // An odd value keeps the thread off the path that has no real fence.
+            seat.thread
+                .store(thread | usize::from(cache.fenced), Relaxed);
+            record.thread = Some(thread);
+        }
+        Ok(first)
+    }
+
+    fn lane_for(&mut self, thread: usize) -> io::Result<usize> {
+        let held_by = |thread| self.lanes.iter().position(|record| record.thread == thread);
+        if let Some(number) = held_by(Some(thread)).or_else(|| held_by(None)) {
+            return Ok(number);
+        }
+        self.lanes.push(LaneRecord {
+            lane: Table::sparse(1)?,
+            slots: Vec::new(),
+            thread: None,
+        });
+        Ok(self.lanes.len() - 1)
+    }
+
+    /// Gives up this thread's lane, as it exits.
+    pub(crate) fn leave_lane(&mut self) {
+        if let Some(seat) = self.cache.threads.seat() {
+            seat.thread.store(VACATED, Relaxed);
+        }
+        let thread = Some(thread_pointer());
+        for record in &mut self.lanes {
+            record.thread = record.thread.filter(|_| record.thread != thread);
+        }
+    }
+
+    pub(crate) fn hits(&self) -> u64 {
+        let hits = |record: &LaneRecord| record.lane[0].hits.load(Relaxed);
+        self.lanes.iter().map(hits).sum()
+    }
+
+    pub(crate) fn leases(&self) -> usize {
+        let slots = self.lanes.iter().flat_map(|record| &record.slots);
+        slots.filter(|slot| !slot.is_free()).count()
+    }
+
+    /// Whether another thread could be in the middle of a hit.
+    pub(super) fn has_other_threads(&self) -> bool {
+        let mut threads = self.lanes.iter().filter_map(|record| record.thread);
+        threads.any(|thread| thread != thread_pointer())
+    }
+
+    pub(super) fn take_recency(&self, region: RegionId) -> bool {
+        let take = |recent, record: &LaneRecord| record.lane[0].take_recency(region) | recent;
+        self.lanes.iter().fold(false, take)
+    }
+
+    pub(super) fn take_slots(&mut self) -> Vec<&'static Slot> {
+        self.lanes
+            .drain(..)
+            .flat_map(|record| record.slots)
+            .collect()
+    }
+}

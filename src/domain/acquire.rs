@@ -1,0 +1,176 @@
+//! The ways to ask for a lease, and the hits that need no lock.
+
+use std::ptr;
+
+use super::fill::{Ask, Purpose};
+use super::{Domain, Inner, Lease, Nic};
+use crate::cache::Wanted;
+use crate::hmem::Kind;
+use crate::{Access, Result};
+
+#[inline(always)]
+fn wanted(nic: Nic, addr: *const u8, len: usize, access: Access) -> Wanted {
+    Wanted {
+        nic: nic.index(),
+        addr: addr.expose_provenance(),
+        len,
+        rights: access.bits(),
+    }
+}
+
+impl Inner {
+    #[inline(always)]
+    pub(crate) fn hit(&self, wanted: Wanted) -> Option<Lease> {
+        Some(Lease::shared(wanted.nic, self.cache.hit(wanted)?))
+    }
+
+    #[inline]
+    fn search(&self, wanted: Wanted) -> Option<Lease> {
+        let keys_of =
+            |record: &super::record::Record| Some(record.grant(wanted.nic)?.registration.keys);
+        let found = self
+            .cache
+            .search(wanted, keys_of, |hold| self.passes_probe(hold));
+        if self.cache.is_unsettled() && !self.is_inherited() {
+            self.inbox.ring();
+        }
+        Some(Lease::shared(wanted.nic, found?))
+    }
+
+    /// All of an acquire but [`Self::hit`].
+    #[inline(never)]
+    pub(crate) fn acquire(
+        &self,
+        nic: u32,
+        addr: usize,
+        len: usize,
+        rights: u32,
+        hint: Option<Kind>,
+    ) -> Result<Lease> {
+        let wanted = Wanted {
+            nic,
+            addr,
+            len,
+            rights,
+        };
+        match self.search(wanted) {
+            Some(lease) => Ok(lease),
+            None => self.miss(Ask::new(wanted, Purpose::Cache).hinted(hint)),
+        }
+    }
+
+    #[inline(never)]
+    fn try_harder(&self, wanted: Wanted) -> Option<Lease> {
+        self.search(wanted).or_else(|| {
+            // This thread may lack a slot, or an unrelated change may be waiting in the inbox.
+            self.check_usable().ok()?;
+            let mut cache = self.cache.try_lock()?;
+            self.free_slot(&mut cache).ok()?;
+            if !self.inbox.is_quiet() {
+                self.apply_changes(&mut cache);
+                self.inbox.ring();
+            }
+            drop(cache);
+            self.search(wanted)
+        })
+    }
+}
+
+impl Domain {
+    /// Leases keys with which a NIC can read `memory`, as for a send.
+    #[inline]
+    pub fn acquire<T: ?Sized>(&self, nic: Nic, memory: &T) -> Result<Lease> {
+        let addr = ptr::from_ref(memory).cast();
+        // SAFETY: no remote right is asked for.
+        unsafe { self.acquire_raw(nic, addr, size_of_val(memory), Access::LOCAL_READ) }
+    }
+
+    /// Leases keys with which a NIC can read and write `memory`, as for a receive.
+    #[inline]
+    pub fn acquire_mut<T: ?Sized>(&self, nic: Nic, memory: &mut T) -> Result<Lease> {
+        let len = size_of_val(memory);
+        // SAFETY: no remote right is asked for.
+        unsafe { self.acquire_raw(nic, ptr::from_mut(memory).cast(), len, Access::LOCAL_WRITE) }
+    }
+
+    /// Leases keys for any range of host or device memory, with any rights.
+    ///
+    /// # Safety
+    /// Remote rights apply to every byte of the pages that the range touches, on any of the
+    /// domain's NICs, and stay in the cache after the lease is dropped. Until the range is
+    /// invalidated and its leases are gone, peers must not use them against Rust's aliasing rules.
+    #[inline(always)]
+    pub unsafe fn acquire_raw(
+        &self,
+        nic: Nic,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease> {
+        let wanted = wanted(nic, addr, len, access);
+        match self.inner.hit(wanted) {
+            Some(lease) => Ok(lease),
+            None => self
+                .inner
+                .acquire(wanted.nic, wanted.addr, len, wanted.rights, None),
+        }
+    }
+
+    /// As [`acquire_raw`](Self::acquire_raw), when the caller knows the kind of memory.
+    ///
+    /// # Safety
+    /// As for `acquire_raw`.
+    pub unsafe fn acquire_kind(
+        &self,
+        nic: Nic,
+        kind: Kind,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease> {
+        let wanted = wanted(nic, addr, len, access);
+        let miss = || {
+            self.inner
+                .acquire(wanted.nic, wanted.addr, len, wanted.rights, Some(kind))
+        };
+        self.inner.hit(wanted).map_or_else(miss, Ok)
+    }
+
+    /// A lease if the keys are in the cache now. It never registers, and never waits for a thread.
+    ///
+    /// `None` also answers bad arguments; `acquire_raw` will say what is wrong with them.
+    ///
+    /// # Safety
+    /// As for [`acquire_raw`](Self::acquire_raw).
+    #[inline]
+    pub unsafe fn try_acquire(
+        &self,
+        nic: Nic,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Option<Lease> {
+        let wanted = wanted(nic, addr, len, access);
+        if len == 0 {
+            return self.inner.miss(Ask::new(wanted, Purpose::Cache)).ok();
+        }
+        self.inner
+            .hit(wanted)
+            .or_else(|| self.inner.try_harder(wanted))
+    }
+
+    /// Leases keys for exactly these bytes. They bypass the cache, and die when the lease is dropped.
+    ///
+    /// # Safety
+    /// Until then, peers must not use remote rights against Rust's aliasing rules.
+    pub unsafe fn acquire_exact(
+        &self,
+        nic: Nic,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease> {
+        self.inner
+            .miss(Ask::new(wanted(nic, addr, len, access), Purpose::Exact))
+    }
+}

@@ -1,0 +1,349 @@
+//! Registering a region with a NIC, and making room when that fails.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use nix::errno::Errno;
+
+use super::inner::{RECHECK, call_out, in_callback};
+use super::lease::Hold;
+use super::nics::Attached;
+use super::record::{Backing, Grant, Guard};
+use super::{Inner, lifetime};
+use crate::cache::{Phase, Usage};
+use crate::hmem::cacheable::DeviceRange;
+use crate::sys::memlock;
+use crate::sys::module::RELAXED_ORDERING;
+use crate::sys::process::{lock, whole_pages};
+use crate::{Access, DmaBufRange, Error, ErrorKind, Keys, Registration, Request, Result};
+
+/// Each round evicts twice as many regions, so the last ones evict all.
+const EVICTION_ROUNDS: u32 = 40;
+const KERNEL_ATTEMPTS: usize = 3;
+
+fn is_shortage(error: &Error) -> bool {
+    matches!(
+        error.errno(),
+        libc::ENOMEM | libc::ENOSPC | libc::EAGAIN | libc::EDQUOT
+    )
+}
+
+fn stale(bytes: &Range<usize>) -> Error {
+    let cause = format!(
+        "the pages behind {} bytes at {:#x} have changed since they were leased",
+        bytes.len(),
+        bytes.start
+    );
+    Error::new(ErrorKind::Stale, libc::ESTALE, cause).remedy("acquire them again")
+}
+
+impl Inner {
+    /// The keys of another NIC for the bytes of a lease.
+    pub(super) fn keys_for(&self, hold: Hold<'_>, nic: u32) -> Result<Keys> {
+        let record = hold.payload();
+        if let Some(grant) = record.grant(nic)
+            && hold.is_open()
+            && (!hold.is_probed() || self.passes_probe(hold) && hold.is_open())
+        {
+            return Ok(grant.registration.keys);
+        }
+        let (bytes, longest) = (hold.leased(), self.nics.get(nic)?.max_len);
+        if !self.is_unchanged(hold, &bytes) {
+            return Err(stale(&bytes));
+        }
+        let mut grant = record
+            .grant(nic)
+            .copied()
+            .or_else(|| record.part(nic, &bytes));
+        if grant.is_none()
+            && hold.range().len() <= longest
+            && self.cache.lock().phase(hold.id()) == Phase::Live
+        {
+            grant = self.grant_whole(hold, nic, &mut false).unwrap_or(None);
+        }
+        let grant = grant.map_or_else(|| self.grant_part(hold, nic, longest), Ok);
+        let doing = || {
+            format!(
+                "cannot register {} bytes at {:#x} with NIC {nic}",
+                bytes.len(),
+                bytes.start
+            )
+        };
+        Ok(grant
+            .map_err(|error| error.context(doing()))?
+            .registration
+            .keys)
+    }
+
+    /// Registers a live region with one more NIC. None if it stops being live.
+    pub(super) fn grant_whole(
+        &self,
+        hold: Hold<'_>,
+        nic: u32,
+        registered: &mut bool,
+    ) -> Result<Option<Grant>> {
+        let (range, place) = (hold.range(), hold.payload().place(nic));
+        let _turn = lock(&place.turn);
+        if !self.is_still_live(hold, &range) {
+            return Ok(None);
+        }
+        if let Some(&grant) = place.grant.get() {
+            return Ok(Some(grant));
+        }
+        let charged = hold.payload().backing().is_none();
+        if charged {
+            self.change(|cache| {
+                cache.make_room(Usage {
+                    charged: range.len() as u64,
+                    ..Usage::default()
+                })
+            });
+        }
+        let grant = self.register(hold, nic, &range)?;
+        if !self.is_still_live(hold, &range) {
+            self.revoke(&grant, &range);
+            return Ok(None);
+        }
+        self.add_grant(hold, grant);
+        *registered = true;
+        Ok(Some(grant))
+    }
+
+    pub(super) fn add_grant(&self, hold: Hold<'_>, grant: Grant) {
+        let _ = hold.payload().place(grant.nic).grant.set(grant);
+        if hold.payload().backing().is_none() {
+            self.change(|cache| {
+                cache.charge(hold.id());
+                cache.trim();
+            });
+        }
+    }
+
+    /// Registers just the pages of one lease, when the rest of its region cannot be.
+    fn grant_part(&self, hold: Hold<'_>, nic: u32, longest: usize) -> Result<Grant> {
+        let (record, bytes, region) = (hold.payload(), hold.leased(), hold.range());
+        let _turn = lock(&record.place(nic).turn);
+        if let Some(grant) = record.part(nic, &bytes) {
+            return Ok(grant);
+        }
+        super::explain::check_length(bytes.len(), longest)?;
+        let pages = whole_pages(&bytes);
+        let part = pages.start.max(region.start)..pages.end.min(region.end);
+        let part = if part.len() <= longest {
+            part
+        } else {
+            bytes.clone()
+        };
+        let grant = self.register(hold, nic, &part);
+        if !self.is_unchanged(hold, &bytes) {
+            grant.iter().for_each(|grant| self.revoke(grant, &part));
+            return Err(stale(&bytes));
+        }
+        let grant = grant?;
+        record.add_part(part, grant);
+        // Parts are not counted against the limits, so they must not pile up in the cache.
+        self.change(|cache| !cache.is_promised(hold.id()) && cache.retire(hold.id()));
+        Ok(grant)
+    }
+
+    /// Registers `range` of a held region, with the region's rights.
+    pub(super) fn register(&self, hold: Hold<'_>, nic: u32, range: &Range<usize>) -> Result<Grant> {
+        let attached = self.nics.get(nic)?;
+        let request = Request::host(
+            range.start,
+            range.len(),
+            Access::from_bits_retain(hold.rights()),
+        );
+        let mut in_kernel = false;
+        let registration = match hold.payload().backing() {
+            None => match self.register_in_kernel(hold, attached, range)? {
+                Some(registration) => {
+                    in_kernel = true;
+                    registration
+                }
+                None => self.ask_nic(attached, &request)?,
+            },
+            Some(Backing::Device(device)) => self.register_device(attached, device, request)?,
+            Some(Backing::DmaBuf(buffer)) => {
+                let dmabuf = Some(DmaBufRange {
+                    fd: buffer.fd.as_fd(),
+                    offset: range.start as u64,
+                });
+                self.ask_nic(attached, &Request { dmabuf, ..request })?
+            }
+        };
+        attached.registrations.fetch_add(1, Relaxed);
+        self.counters.registrations.fetch_add(1, Relaxed);
+        self.counters
+            .registered_bytes
+            .fetch_add(range.len() as u64, Relaxed);
+        if in_kernel {
+            self.counters.kernel_registrations.fetch_add(1, Relaxed);
+        }
+        Ok(Grant {
+            registration,
+            nic,
+            in_kernel,
+        })
+    }
+
+    /// Undoes `register`. The module's own MRs last until their region is unpinned.
+    pub(super) fn revoke(&self, grant: &Grant, range: &Range<usize>) {
+        if !grant.in_kernel {
+            let _ = call_out(|| {
+                // SAFETY: each grant is revoked once, with the registrar that made it.
+                unsafe {
+                    self.nics
+                        .get(grant.nic)?
+                        .registrar
+                        .deregister(grant.registration)
+                };
+                Ok(())
+            });
+        }
+        self.counters
+            .registered_bytes
+            .fetch_sub(range.len() as u64, Relaxed);
+    }
+
+    fn ask_nic(&self, attached: &Attached, request: &Request<'_>) -> Result<Registration> {
+        let host = request.dmabuf.is_none() && request.kind == crate::hmem::Kind::System;
+        // SAFETY: remote rights on these pages were asked for through an unsafe call.
+        let register = || call_out(|| unsafe { attached.registrar.register(request) });
+        self.with_room(if host { request.len } else { 0 }, register)
+    }
+
+    /// None if this is a job for `ibv_reg_mr`.
+    fn register_in_kernel(
+        &self,
+        hold: Hold<'_>,
+        attached: &Attached,
+        range: &Range<usize>,
+    ) -> Result<Option<Registration>> {
+        let (Guard::Module, Some(module), Some(nic)) = (
+            hold.payload().guard,
+            self.watcher.module(),
+            attached.in_kernel,
+        ) else {
+            return Ok(None);
+        };
+        let relaxed = attached
+            .verbs
+            .as_ref()
+            .is_some_and(|pd| pd.relaxed_ordering());
+        let access = hold.rights() | if relaxed { RELAXED_ORDERING } else { 0 };
+        self.with_room(range.len(), || {
+            let mut answers =
+                (0..KERNEL_ATTEMPTS).map(|_| module.register(hold.id(), nic, range, access));
+            match answers.find(|answer| *answer != Err(Errno::EAGAIN)) {
+                Some(Ok((lkey, rkey))) => Ok(Some(Registration::new(
+                    Keys {
+                        lkey: lkey.into(),
+                        rkey: rkey.into(),
+                    },
+                    0,
+                ))),
+                Some(Err(Errno::ESTALE)) => Err(stale(range)),
+                Some(Err(Errno::ENOMEM)) => Err(Error::system(
+                    Errno::ENOMEM,
+                    "the module cannot register it",
+                )),
+                Some(Err(Errno::ENODEV)) => Err(Error::new(
+                    ErrorKind::Unavailable,
+                    libc::ENODEV,
+                    "the device was removed",
+                )
+                .remedy("use another NIC")),
+                // Whatever else is wrong, `ibv_reg_mr` gets past it or names it.
+                _ => Ok(None),
+            }
+        })
+    }
+
+    /// By dma-buf, else by address, for a peer-memory driver.
+    fn register_device(
+        &self,
+        attached: &Attached,
+        device: &DeviceRange,
+        host: Request<'_>,
+    ) -> Result<Registration> {
+        let request = Request {
+            kind: device.kind(),
+            ..host
+        };
+        let by_dmabuf = device.export().and_then(|(fd, offset)| {
+            let offset = offset + (request.addr - device.span().start) as u64;
+            self.ask_nic(
+                attached,
+                &Request {
+                    dmabuf: Some(DmaBufRange {
+                        fd: fd.as_fd(),
+                        offset,
+                    }),
+                    ..request
+                },
+            )
+        });
+        by_dmabuf.or_else(|first| match first.kind() {
+            ErrorKind::Limit => Err(first),
+            _ => self.ask_nic(attached, &request).map_err(|second| {
+                let both = format!(
+                    "the NIC cannot reach this device memory by dma-buf ({first}), nor by address"
+                );
+                match second.kind() {
+                    ErrorKind::Limit => second,
+                    _ => second.context(both).with_kind(ErrorKind::Unavailable),
+                }
+            }),
+        })
+    }
+
+    /// Runs `attempt`, which locks `len` bytes, and evicts for as long as that can help it.
+    pub(super) fn with_room<R>(
+        &self,
+        len: usize,
+        mut attempt: impl FnMut() -> Result<R>,
+    ) -> Result<R> {
+        let mut round = 0;
+        loop {
+            let error = match attempt() {
+                Err(error) if is_shortage(&error) => error,
+                done => return done,
+            };
+            let memlock = (error.errno() == libc::ENOMEM && len > 0)
+                .then(memlock::limit)
+                .flatten();
+            let hopeless = memlock.is_some_and(|limit| len as u64 > limit);
+            let amount = Usage {
+                regions: 1 << round,
+                ..Usage::default()
+            };
+            round += 1;
+            if hopeless || round == EVICTION_ROUNDS || !self.free_some(amount, memlock.is_some()) {
+                return Err(self.explain_shortage(error, memlock));
+            }
+        }
+    }
+
+    /// Says whether another attempt could do better. The first needs no reason: other threads
+    /// may have deregistered since the failure.
+    fn free_some(&self, amount: Usage, in_any_domain: bool) -> bool {
+        self.reap();
+        if self.change(|cache| cache.evict(amount)) || amount.regions == 1 {
+            return true;
+        }
+        let cache = self.cache.lock();
+        if cache.dying() > 0 && !in_callback() {
+            drop(cache.wait(RECHECK));
+            return true;
+        }
+        drop(cache);
+        // The limit is the process's, so other domains' idle regions are in the way too.
+        let others = lifetime::domains(|other| in_any_domain && !ptr::eq(other, self));
+        others
+            .iter()
+            .any(|other| other.change(|cache| cache.evict(amount)))
+    }
+}

@@ -1,0 +1,228 @@
+//! What a domain's handles share, and the discipline of its lock: no registrar runs under it.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::config::Resolved;
+use super::dmabuf::DmaBufs;
+use super::nics::{Nic, Nics};
+use super::reaper::Devices;
+use super::record::{Grant, Guard, Record};
+use super::stats::Counters;
+use crate::cache::{self, Cache, Doomed, Slot};
+use crate::sys::platform::Table;
+use crate::watch::{Inbox, Watcher};
+use crate::{Error, ErrorKind, Keys, Result, Watch};
+
+pub(super) type Locked<'a> = cache::Locked<'a, Record>;
+
+/// How long a waiter sleeps before it looks again of its own accord.
+pub(super) const RECHECK: Duration = Duration::from_millis(100);
+
+/// A key that is about to stop working.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeadKey {
+    /// The NIC that it belongs to.
+    pub nic: Nic,
+    /// The keys.
+    pub keys: Keys,
+    /// The registrar's handle for them.
+    pub cookie: usize,
+    /// The bytes that they covered.
+    pub range: Range<usize>,
+}
+
+type Mourner = Box<dyn Fn(&DeadKey) + Send + Sync>;
+
+/// Callbacks, in a list that only grows, so that none is called under a lock.
+#[derive(Default)]
+pub(super) struct Mourners(OnceLock<Box<(Mourner, Mourners)>>);
+
+impl Mourners {
+    pub(super) fn push(&self, mourner: Mourner) {
+        let (mut last, mut link) = (self, Box::new((mourner, Self::default())));
+        while let Err(refused) = last.0.set(link) {
+            (last, link) = (&last.0.wait().1, refused);
+        }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Mourner> {
+        std::iter::successors(self.0.get(), |link| link.1.0.get()).map(|link| &link.0)
+    }
+}
+
+#[repr(C)]
+pub(crate) struct Inner {
+    // First, so that a C handle is the address of what a hit reads.
+    pub(super) cache: Cache<Record>,
+    pub(super) watcher: Watcher,
+    pub(super) inbox: Arc<Inbox>,
+    pub(super) settings: Resolved,
+    pub(super) passed_over: Vec<(Watch, Error)>,
+    /// One word, which a fork wipes.
+    pub(super) original: Table<AtomicUsize>,
+    pub(super) closed: AtomicBool,
+    pub(super) this: Weak<Self>,
+    pub(super) nics: Nics,
+    pub(super) mourners: Mourners,
+    pub(super) counters: Counters,
+    pub(super) handles: AtomicUsize,
+    pub(super) reaper: Mutex<Option<JoinHandle<()>>>,
+    pub(super) devices: Devices,
+    pub(super) dmabufs: DmaBufs,
+    /// The keys of pre-registered regions.
+    pub(super) region_keys: Mutex<BTreeSet<u64>>,
+}
+
+thread_local! {
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a registrar has called back in. This thread must then not wait for its own work.
+pub(super) fn in_callback() -> bool {
+    IN_CALLBACK.get()
+}
+
+/// Runs the caller's code. A panic in it must not strand a region half made or half destroyed.
+pub(super) fn call_out<R>(callback: impl FnOnce() -> Result<R>) -> Result<R> {
+    let outer = IN_CALLBACK.replace(true);
+    let result = catch_unwind(AssertUnwindSafe(callback));
+    IN_CALLBACK.set(outer);
+    result.unwrap_or_else(|_| {
+        Err(Error::new(
+            ErrorKind::System,
+            libc::EIO,
+            "a callback panicked",
+        ))
+    })
+}
+
+impl Inner {
+    pub(super) fn is_inherited(&self) -> bool {
+        self.original[0].load(Relaxed) == 0
+    }
+
+    pub(super) fn check_usable(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(inherited("domain"));
+        }
+        if self.closed.load(Relaxed) {
+            return Err(
+                Error::new(ErrorKind::InvalidInput, libc::EBADF, "the domain is closed")
+                    .remedy("open another"),
+            );
+        }
+        Ok(())
+    }
+
+    /// Locks the cache, and applies every change that has been reported. End with `unlock`.
+    pub(super) fn lock(&self) -> Locked<'_> {
+        let mut cache = self.cache.lock();
+        if !self.inbox.is_quiet() {
+            self.watcher.catch_up();
+            self.apply_changes(&mut cache);
+        }
+        if self.cache.is_unsettled() {
+            cache.settle_all();
+            cache.trim();
+        }
+        cache
+    }
+
+    pub(super) fn apply_changes(&self, cache: &mut Locked<'_>) {
+        self.inbox.drain(|change| {
+            cache.invalidate(&change.range, |record| {
+                !change.uffd_only || record.guard == Guard::Uffd
+            });
+        });
+    }
+
+    /// Unlocks, and destroys the regions that nobody needs any more.
+    pub(super) fn unlock(&self, mut cache: Locked<'_>) {
+        let doomed = cache.collect();
+        drop(cache);
+        if doomed.is_empty() {
+            return;
+        }
+        doomed.iter().for_each(|region| self.destroy(region));
+        let mut cache = self.cache.lock();
+        cache.recycle(doomed.iter().map(|region| region.id));
+        self.finish_if_empty(cache);
+    }
+
+    pub(super) fn change<R>(&self, change: impl FnOnce(&mut Locked<'_>) -> R) -> R {
+        let mut cache = self.lock();
+        let result = change(&mut cache);
+        self.unlock(cache);
+        result
+    }
+
+    /// Does what a released slot's debt was for.
+    pub(super) fn settle(&self, slot: &Slot) {
+        self.change(|cache| {
+            // The slot may be from a closed domain that had this one's address.
+            if std::ptr::eq(slot.owner().cast(), self) {
+                cache.settle(slot);
+                cache.trim();
+            }
+        });
+    }
+
+    fn destroy(
+        &self,
+        Doomed {
+            id,
+            range,
+            payload: record,
+        }: &Doomed<Record>,
+    ) {
+        record.each_grant(range, |grant, range| {
+            self.mourn(grant, range);
+            self.revoke(grant, range);
+        });
+        match (record.guard, self.watcher.module()) {
+            // It fails only for a region whose pin failed.
+            (Guard::Module, Some(module)) => drop(module.unpin(*id)),
+            (Guard::Device, _) => self.devices.forget(*id),
+            (Guard::DmaBuf, _) => self.dmabufs.forget(*id, range, record),
+            _ => {}
+        }
+        if record.first.get().is_some() {
+            self.counters.regions.fetch_sub(1, Relaxed);
+            self.counters
+                .pinned_bytes
+                .fetch_sub(range.len() as u64, Relaxed);
+        }
+    }
+
+    fn mourn(&self, grant: &Grant, range: &Range<usize>) {
+        for mourner in self.mourners.iter() {
+            let _ = call_out(|| {
+                mourner(&DeadKey {
+                    nic: Nic::new(grant.nic),
+                    keys: grant.registration.keys,
+                    cookie: grant.registration.cookie,
+                    range: range.clone(),
+                });
+                Ok(())
+            });
+        }
+    }
+}
+
+pub(super) fn inherited(what: &str) -> Error {
+    Error::new(
+        ErrorKind::Forked,
+        libc::EPERM,
+        format!("this {what} was inherited through fork"),
+    )
+    .remedy("open a new domain in the child")
+}

@@ -1,0 +1,322 @@
+//! Registering ahead of time.
+
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, thread};
+
+use super::fill::{Ask, Filling, Purpose};
+use super::lease::Hold;
+use super::{Domain, Inner, Lease, Nic};
+use crate::cache::Wanted;
+use crate::sys::process::{lock, page_size, whole_pages};
+use crate::{Access, Error, ErrorKind, Keys, Result};
+
+/// Keys that pinfold picks start here, away from the small numbers that callers like.
+const FIRST_PICKED_KEY: u64 = 1 << 63;
+
+/// How to pre-register.
+#[derive(Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct PreregisterOptions<'a> {
+    /// The NICs to register with, in parallel. Empty means all.
+    pub nics: &'a [Nic],
+    /// The region's key for all NICs, which must be unused in this domain. `None` picks one.
+    pub key: Option<u64>,
+    /// Called after each registration, one call at a time and on any thread, with the bytes done
+    /// and the bytes to do, summed over the NICs.
+    pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,
+}
+
+impl<'a> PreregisterOptions<'a> {
+    /// Sets [`nics`](field@Self::nics).
+    #[must_use]
+    pub fn nics(self, nics: &'a [Nic]) -> Self {
+        Self { nics, ..self }
+    }
+
+    /// Sets [`key`](field@Self::key).
+    #[must_use]
+    pub fn key(self, key: u64) -> Self {
+        Self {
+            key: Some(key),
+            ..self
+        }
+    }
+
+    /// Sets [`progress`](field@Self::progress).
+    #[must_use]
+    pub fn progress(self, progress: &'a (dyn Fn(u64, u64) + Sync)) -> Self {
+        Self {
+            progress: Some(progress),
+            ..self
+        }
+    }
+}
+
+/// A range that stays registered until this is dropped, and hits under every watch.
+#[must_use = "the range is deregistered when this is dropped"]
+pub struct Preregistered {
+    /// In order of address.
+    pieces: Vec<Lease>,
+    domain: Domain,
+    range: Range<usize>,
+    access: Access,
+    nics: Vec<Nic>,
+    key: u64,
+}
+
+impl Preregistered {
+    /// Its key for all NICs.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// The bytes that were asked for.
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// The rights of its keys.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The NICs that it was pre-registered with.
+    pub fn nics(&self) -> &[Nic] {
+        &self.nics
+    }
+
+    /// A NIC's keys, each with the bytes that it serves. There are several if the range is longer
+    /// than one of its NICs can register at once, and none for a NIC that it was not made for.
+    pub fn pieces(&self, nic: Nic) -> impl Iterator<Item = (Range<usize>, Keys)> {
+        let holds = self.pieces.iter().filter_map(Lease::hold);
+        holds.filter_map(move |hold| {
+            Some((
+                hold.leased(),
+                hold.payload().grant(nic.index())?.registration.keys,
+            ))
+        })
+    }
+}
+
+impl Drop for Preregistered {
+    fn drop(&mut self) {
+        let inner = &self.domain.inner;
+        if inner.is_inherited() {
+            return;
+        }
+        // The promise ends here, so nothing may hit on the strength of it.
+        inner.change(|cache| {
+            for hold in self.pieces.iter().filter_map(Lease::hold) {
+                cache.retire(hold.id());
+            }
+        });
+        lock(&inner.region_keys).remove(&self.key);
+    }
+}
+
+impl fmt::Debug for Preregistered {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Preregistered");
+        fields
+            .field("key", &self.key)
+            .field("range", &self.range)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Domain {
+    /// Registers a range now, with every NIC asked for or with none.
+    ///
+    /// It is never evicted, and any range within one of its pieces hits with no system call. In
+    /// return, the caller leaves the memory mapped and unchanged while the result lives.
+    ///
+    /// # Safety
+    /// As for [`acquire_raw`](Self::acquire_raw).
+    pub unsafe fn preregister(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+    ) -> Result<Preregistered> {
+        let inner = &*self.inner;
+        let mut nics = if options.nics.is_empty() {
+            self.nics().collect()
+        } else {
+            options.nics.to_vec()
+        };
+        nics.sort_unstable();
+        nics.dedup();
+        let nic = nics.first().map_or(0, |nic| nic.index());
+        let wanted = Wanted {
+            nic,
+            addr: addr.expose_provenance(),
+            len,
+            rights: access.bits(),
+        };
+        let mut whole = Ask::new(wanted, Purpose::Preregister);
+        inner
+            .check_arguments(&whole)
+            .map_err(|error| inner.explain(error, &whole, "pre-register"))?;
+
+        let mut region = Preregistered {
+            pieces: Vec::new(),
+            key: inner.claim_key(options.key)?,
+            domain: self.clone(),
+            range: whole.bytes(),
+            access: access.with_implied(),
+            nics,
+        };
+        let filled = inner.fill_pieces(&mut region, &mut whole, options.progress);
+        filled.map_err(|error| inner.explain(error, &whole, "pre-register"))?;
+        Ok(region)
+    }
+}
+
+impl Inner {
+    fn claim_key(&self, chosen: Option<u64>) -> Result<u64> {
+        let mut keys = lock(&self.region_keys);
+        let unused = || {
+            let after_last = keys
+                .last()
+                .and_then(|last| last.checked_add(1))
+                .unwrap_or(0);
+            (after_last.max(FIRST_PICKED_KEY)..=u64::MAX).find(|key| !keys.contains(key))
+        };
+        let key = chosen.or_else(unused).unwrap_or(FIRST_PICKED_KEY);
+        if keys.insert(key) {
+            return Ok(key);
+        }
+        let cause = format!("another region of this domain has the key {key}");
+        Err(Error::new(ErrorKind::InvalidInput, libc::EEXIST, cause)
+            .remedy("choose another, or end that region first"))
+    }
+
+    /// Cuts a range at page bounds into pieces that every one of these NICs can register.
+    fn cut(&self, whole: &Ask, nics: &[Nic]) -> Result<Vec<Ask>> {
+        let mut longest = usize::MAX;
+        for nic in nics {
+            longest = longest.min(self.nics.get(nic.index())?.max_len);
+        }
+        super::explain::check_length(page_size(), longest)?;
+        let (bytes, step) = (whole.bytes(), longest - longest % page_size());
+        let starts = whole_pages(&bytes)
+            .step_by(step)
+            .filter(|_| !bytes.is_empty());
+        let piece = |start: usize| {
+            let (addr, end) = (
+                start.max(bytes.start),
+                start.saturating_add(step).min(bytes.end),
+            );
+            Ask::new(
+                Wanted {
+                    addr,
+                    len: end - addr,
+                    ..whole.wanted
+                },
+                Purpose::Preregister,
+            )
+        };
+        Ok(starts.map(piece).collect())
+    }
+
+    fn fill_pieces(
+        &self,
+        region: &mut Preregistered,
+        whole: &mut Ask,
+        progress: Option<&(dyn Fn(u64, u64) + Sync)>,
+    ) -> Result<()> {
+        let mut asks = self.cut(whole, &region.nics)?;
+        let total = whole.wanted.len as u64 * region.nics.len() as u64;
+        let done = Mutex::new(0);
+        let advance = |bytes: usize| {
+            let mut done = lock(&done);
+            // A piece that is registered again must not take it past the total.
+            *done = total.min(*done + bytes as u64);
+            progress.inspect(|progress| progress(*done, total));
+        };
+        while !asks.is_empty() {
+            let fillings: Result<Vec<_>> =
+                asks.iter_mut().map(|ask| self.begin_piece(ask)).collect();
+            whole.is_host_memory = asks[0].is_host_memory;
+            let fillings = fillings?;
+            let holds: Vec<_> = fillings.iter().map(Filling::hold).collect();
+            self.register_in_parallel(&holds, &region.nics, &advance)?;
+            let mut finished = fillings
+                .into_iter()
+                .map(|filling| self.finish(filling, Purpose::Preregister));
+            asks.retain(|_| {
+                finished
+                    .next()
+                    .flatten()
+                    .map(|lease| region.pieces.push(lease))
+                    .is_none()
+            });
+            if asks.iter().any(Ask::is_hopeless) {
+                return Err(Error::new(
+                    ErrorKind::Stale,
+                    libc::ESTALE,
+                    "the memory keeps changing",
+                )
+                .remedy("leave it alone meanwhile"));
+            }
+        }
+        region.pieces.sort_by_key(|lease| lease.range().start);
+        Ok(())
+    }
+
+    fn begin_piece(&self, ask: &mut Ask) -> Result<Filling<'_>> {
+        loop {
+            let plan = self.plan(ask)?;
+            if let Some(filling) = self.begin(self.lock(), plan, ask)? {
+                return Ok(filling);
+            }
+        }
+    }
+
+    /// Registers every piece with every NIC, on a thread for each NIC. The first is the caller's.
+    fn register_in_parallel(
+        &self,
+        holds: &[Hold<'_>],
+        nics: &[Nic],
+        advance: &(dyn Fn(usize) + Sync),
+    ) -> Result<()> {
+        let failed = AtomicBool::new(false);
+        let register_all = |nic: Nic| {
+            for &hold in holds.iter().take_while(|_| !failed.load(Relaxed)) {
+                let grant = self.register(hold, nic.index(), &hold.range());
+                let grant = grant
+                    .inspect_err(|_| failed.store(true, Relaxed))
+                    .map_err(|error| error.context(nic))?;
+                match nic == nics[0] {
+                    true => self.set_first_grant(hold, grant),
+                    false => self.add_grant(hold, grant),
+                }
+                advance(hold.leased().len());
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let start = |&nic: &Nic| {
+                thread::Builder::new()
+                    .spawn_scoped(scope, move || register_all(nic))
+                    .map_err(|_| nic)
+            };
+            let others: Vec<_> = nics[1..].iter().map(start).collect();
+            others
+                .into_iter()
+                .fold(register_all(nics[0]), |outcome, other| {
+                    outcome.and(match other {
+                        Ok(thread) => thread
+                            .join()
+                            .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+                        // With no thread to be had, it is only slower.
+                        Err(nic) => register_all(nic),
+                    })
+                })
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Settings as people type them.
+
+use std::time::Duration;
+
+use super::Config;
+use crate::{Error, Result, Watch};
+
+const PREFIX: &str = "PINFOLD_";
+/// A variable this few edits away from a setting is a typing mistake; others may be a newer release's.
+const TYPO_DISTANCE: usize = 2;
+
+/// Stores a trimmed, lower-case value, or says what it should have been.
+type Setter = fn(&mut Config, &str) -> Result<(), String>;
+
+const SETTINGS: &[(&str, Setter)] = &[
+    ("WATCH", |config, text| {
+        store(
+            &mut config.watch,
+            choice(text, &Watch::ALL.map(|watch| (watch.name(), watch))),
+        )
+    }),
+    ("MAX_BYTES", |config, text| {
+        store(&mut config.max_bytes, or_unlimited(text, size))
+    }),
+    ("MAX_REGIONS", |config, text| {
+        store(&mut config.max_regions, or_unlimited(text, count))
+    }),
+    ("KERNEL_REGISTRATION", |config, text| {
+        store(&mut config.kernel_registration, switch(text))
+    }),
+    ("UFFD_PROBE", |config, text| {
+        store(&mut config.uffd_probe, switch(text))
+    }),
+    ("SWEEP_INTERVAL", |config, text| {
+        store(&mut config.sweep_interval, duration(text))
+    }),
+];
+
+impl Config {
+    /// Sets a field from text, as its variable would: `set("max_bytes", "64M")`.
+    ///
+    /// Letter case, surrounding spaces and the `PINFOLD_` prefix make no difference. An empty
+    /// value changes nothing.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let bare = bare_name(name);
+        let Some((_, setter)) = SETTINGS.iter().find(|(known, _)| *known == bare) else {
+            return Err(unknown(name));
+        };
+        match value.trim().to_lowercase().as_str() {
+            "" => Ok(()),
+            text => setter(self, text).map_err(|remedy| {
+                Error::invalid(format!("{PREFIX}{bare} cannot be {value:?}")).remedy(remedy)
+            }),
+        }
+    }
+
+    pub(crate) fn from_environment() -> Result<Self> {
+        let mut config = Self::default();
+        for (name, value) in std::env::vars_os() {
+            let name = name.to_string_lossy();
+            if !name.to_ascii_uppercase().starts_with(PREFIX) {
+                continue;
+            }
+            if nearest_setting(&name).1 > TYPO_DISTANCE {
+                log::warn!("ignoring a variable: {}", unknown(&name));
+            } else {
+                config.set(&name, &value.to_string_lossy())?;
+            }
+        }
+        Ok(config)
+    }
+}
+
+fn bare_name(name: &str) -> String {
+    let name = name.trim().to_ascii_uppercase().replace('-', "_");
+    name.strip_prefix(PREFIX).unwrap_or(&name).to_owned()
+}
+
+/// The candidate most like `text`, and how many edits away it is.
+pub(crate) fn nearest<'a>(
+    text: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> (&'a str, usize) {
+    let scored = candidates
+        .into_iter()
+        .map(|name| (name, strsim::damerau_levenshtein(text, name)));
+    scored
+        .min_by_key(|&(_, distance)| distance)
+        .unwrap_or(("", usize::MAX))
+}
+
+fn nearest_setting(name: &str) -> (&'static str, usize) {
+    nearest(&bare_name(name), SETTINGS.iter().map(|&(known, _)| known))
+}
+
+fn unknown(name: &str) -> Error {
+    Error::invalid(format!("there is no setting {name:?}")).remedy(format!(
+        "the nearest is {PREFIX}{}",
+        nearest_setting(name).0
+    ))
+}
+
+fn store<T>(field: &mut Option<T>, value: Result<T, String>) -> Result<(), String> {
+    value.map(|value| *field = Some(value))
+}
+
+fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
+    let found = choices.iter().find(|(name, _)| *name == text);
+    found.map(|&(_, value)| value).ok_or_else(|| {
+        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
+        let (guess, _) = nearest(text, names.iter().copied());
+        format!("use one of {}; the nearest is {guess}", names.join(", "))
+    })
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text {
+        "1" | "y" | "yes" | "true" => Ok(true),
+        "0" | "n" | "no" | "false" => Ok(false),
+        _ => choice(text, &[("on", true), ("off", false)]),
+    }
+}
+
+fn or_unlimited(text: &str, parse: fn(&str) -> Result<u64, String>) -> Result<u64, String> {
+    match text {
+        "unlimited" | "inf" | "infinity" => Ok(u64::MAX),
+        _ => parse(text).map_err(|remedy| format!("{remedy}, or unlimited")),
+    }
+}
+
+/// Every unit is binary, as with `ulimit`.
+fn size(text: &str) -> Result<u64, String> {
+    let parser = parse_size::Config::new().with_binary();
+    parser
+        .parse_size(text)
+        .map_err(|_| "use a size such as 4096, 64M or 2 GiB".into())
+}
+
+fn count(text: &str) -> Result<u64, String> {
+    // "1.000" is a thousand in some countries, and a count has no bytes.
+    let parsed = parse_size::parse_size(text)
+        .ok()
+        .filter(|_| !text.contains(['.', 'b']));
+    parsed.ok_or_else(|| "use a whole number such as 4096 or 100k".into())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = humantime::parse_duration(text)
+        .ok()
+        .filter(|time| !time.is_zero());
+    parsed.ok_or_else(|| "use a time above zero with its unit, such as 250ms or 2s".into())
+}

@@ -1,0 +1,170 @@
+//! `/dev/pinfold`: one call for each ioctl of `uapi/linux/pinfold.h`.
+
+#[allow(dead_code, non_camel_case_types)]
+mod abi;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::atomic::AtomicU32;
+
+use abi::*;
+pub(crate) use abi::{
+    PINFOLD_ABI_VERSION as ABI_VERSION, PINFOLD_MR_RELAXED_ORDERING as RELAXED_ORDERING,
+    PINFOLD_STATUS_CHANGED as CHANGED, PINFOLD_STATUS_DEAD as DEAD,
+};
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
+
+pub(crate) const PATH: &str = "/dev/pinfold";
+
+/// Fills in a request, sends it, and gives it back with its outputs.
+macro_rules! ioctl {
+    ($file:expr, $number:ident, $request:ident { $($field:ident: $value:expr),* $(,)? }) => {{
+        #[allow(clippy::needless_update)]
+        let mut request = $request {
+            size: size_of::<$request>() as u32,
+            $($field: $value,)*
+            ..Default::default()
+        };
+        let code = nix::request_code_none!(PINFOLD_IOC_TYPE, $number);
+        // SAFETY: the module touches no more than `size` bytes of the request.
+        let result = unsafe { libc::ioctl($file.as_raw_fd(), code, &raw mut request) };
+        Errno::result(result).map(|_| request)
+    }};
+}
+
+const _: () =
+    assert!(size_of::<pinfold_ioc_pin>() == 32 && size_of::<pinfold_ioc_register>() == 40);
+
+/// An open context, and its status table.
+pub(crate) struct Module {
+    file: File,
+    status: MmapRaw,
+    info: pinfold_ioc_info,
+}
+
+impl Module {
+    pub(crate) fn open() -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(PATH)?;
+        let info = ioctl!(file, PINFOLD_NR_INFO, pinfold_ioc_info {})?;
+        let bytes = info.out_status_words as usize * size_of::<u32>();
+        let status = MmapOptions::new().len(bytes).map_raw_read_only(&file)?;
+        status.advise(Advice::DontFork)?;
+        Ok(Self { file, status, info })
+    }
+
+    pub(crate) fn abi(&self) -> u32 {
+        self.info.out_abi
+    }
+
+    pub(crate) fn can_register(&self) -> bool {
+        self.info.out_features & PINFOLD_FEATURE_REGISTER != 0
+    }
+
+    /// One word for each region number. Only relaxed loads are allowed: the pages are read-only.
+    pub(crate) fn status(&self) -> &[AtomicU32] {
+        let words = self.info.out_status_words as usize;
+        // SAFETY: the mapping has this many aligned words, and lasts as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.status.as_ptr().cast(), words) }
+    }
+
+    pub(crate) fn pin(&self, region: u32, pages: &Range<usize>, write: bool) -> nix::Result<()> {
+        let flags = if write { PINFOLD_PIN_WRITE } else { 0 };
+        let (addr, len) = (pages.start as u64, pages.len() as u64);
+        ioctl!(
+            self.file,
+            PINFOLD_NR_PIN,
+            pinfold_ioc_pin {
+                flags: flags,
+                region: region,
+                addr: addr,
+                len: len
+            }
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn unpin(&self, region: u32) -> nix::Result<()> {
+        ioctl!(
+            self.file,
+            PINFOLD_NR_UNPIN,
+            pinfold_ioc_unpin { region: region }
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn check(&self, region: u32, bytes: &Range<usize>, fault: bool) -> nix::Result<()> {
+        let flags = if fault { 0 } else { PINFOLD_CHECK_NO_FAULT };
+        let (addr, len) = (bytes.start as u64, bytes.len() as u64);
+        ioctl!(
+            self.file,
+            PINFOLD_NR_CHECK,
+            pinfold_ioc_check {
+                flags: flags,
+                region: region,
+                addr: addr,
+                len: len
+            }
+        )
+        .map(drop)
+    }
+
+    pub(crate) fn add_nic(
+        &self,
+        uverbs: i32,
+        handle: u32,
+        pdn: u32,
+        device: u32,
+    ) -> nix::Result<u32> {
+        ioctl!(
+            self.file,
+            PINFOLD_NR_ADD_NIC,
+            pinfold_ioc_add_nic {
+                uverbs_fd: uverbs,
+                pd_handle: handle,
+                pdn: pdn,
+                device_index: device
+            }
+        )
+        .map(|reply| reply.out_nic)
+    }
+
+    /// Gives the local and the remote key.
+    pub(crate) fn register(
+        &self,
+        region: u32,
+        nic: u32,
+        bytes: &Range<usize>,
+        access: u32,
+    ) -> nix::Result<(u32, u32)> {
+        let (addr, len) = (bytes.start as u64, bytes.len() as u64);
+        ioctl!(
+            self.file,
+            PINFOLD_NR_REGISTER,
+            pinfold_ioc_register {
+                access: access,
+                region: region,
+                nic: nic,
+                addr: addr,
+                len: len
+            }
+        )
+        .map(|reply| (reply.out_lkey, reply.out_rkey))
+    }
+
+    pub(crate) fn acknowledge(&self) -> nix::Result<()> {
+        ioctl!(self.file, PINFOLD_NR_ACK, pinfold_ioc_ack {}).map(drop)
+    }
+
+    pub(crate) fn close(&self) -> nix::Result<()> {
+        ioctl!(self.file, PINFOLD_NR_CLOSE, pinfold_ioc_close {}).map(drop)
+    }
+}
+
+impl AsFd for Module {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,197 @@
+//! The `uffd` watch. A range can belong to only one userfaultfd, so all domains share one.
+//!
+//! The descriptor and its reader last as long as the process: a forked child may keep the
+//! descriptor open, and with no reader the parent's `munmap` would hang.
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use memmap2::MmapMut;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::inbox::{Change, Inbox};
+use crate::error::errno_of;
+use crate::sys::maps::Maps;
+use crate::sys::process::{PerProcess, lock, page_size};
+use crate::sys::thread::spawn_quiet;
+use crate::sys::uffd::{Probe, Uffd};
+use crate::{Error, ErrorKind, Result};
+
+const MOST_DOMAINS: usize = 1024;
+/// How long a probe waits for other threads' events, before it assumes the worst.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+static SHARED: PerProcess<Mutex<Option<Arc<Shared>>>> = PerProcess::new();
+
+struct Shared {
+    uffd: Uffd,
+    /// Locked while a mapping is newly watched.
+    maps: Mutex<Maps>,
+    /// Locked while events are read. Never grows, since its holders must not allocate.
+    inboxes: Mutex<Vec<Arc<Inbox>>>,
+}
+
+fn unavailable(error: impl Into<io::Error>, cause: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, errno_of(&error.into()), cause)
+}
+
+impl Shared {
+    fn start() -> Result<Arc<Self>> {
+        let uffd = Uffd::open().map_err(|errno| {
+            unavailable(errno, "cannot open a userfaultfd").remedy(
+                "it needs Linux 5.13 or later, and a seccomp profile that allows userfaultfd",
+            )
+        })?;
+        let maps = Maps::open().map_err(|error| {
+            unavailable(error, "cannot read this process's mappings").remedy("mount /proc")
+        })?;
+        let shared = Arc::new(Self {
+            uffd,
+            maps: Mutex::new(maps),
+            inboxes: Mutex::new(Vec::with_capacity(MOST_DOMAINS)),
+        });
+        shared.try_the_probe().map_err(|error| {
+            unavailable(
+                error,
+                "this kernel's userfaultfd cannot watch anonymous memory",
+            )
+            .remedy("use a kernel with userfaultfd write-protect support, or load the module")
+        })?;
+        let reader = Arc::clone(&shared);
+        spawn_quiet("pinfold-uffd", move || reader.read_for_ever())
+            .map_err(|error| unavailable(error, "cannot start the userfaultfd reader"))?;
+        Ok(shared)
+    }
+
+    /// The probe rests on which errors a kernel gives, so see that this one gives them.
+    fn try_the_probe(&self) -> io::Result<()> {
+        let page = MmapMut::map_anon(page_size())?;
+        let range = page.as_ptr().addr()..page.as_ptr().addr() + page.len();
+        let before = self.uffd.probe(&range);
+        self.uffd.watch(&range)?;
+        // Unmapping it now would wait for a reader.
+        std::mem::forget(page);
+        match (before, self.uffd.probe(&range)) {
+            (Probe::Unwatched, Probe::Watched) => Ok(()),
+            _ => Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP)),
+        }
+    }
+
+    /// Unmapping threads wait for this one, so it never allocates, frees or logs.
+    fn read_for_ever(&self) {
+        loop {
+            let mut waiting = [PollFd::new(self.uffd.as_fd(), PollFlags::POLLIN)];
+            let _ = poll(&mut waiting, PollTimeout::NONE);
+            let inboxes = lock(&self.inboxes);
+            inboxes.iter().for_each(|inbox| inbox.expect(true));
+            let read = self.uffd.read(|range| post(&inboxes, &range, false));
+            if read == Err(nix::errno::Errno::EBADF) {
+                // The application closed the descriptor. Leave every region in doubt for good.
+                return;
+            }
+            inboxes.iter().for_each(|inbox| inbox.expect(false));
+        }
+    }
+}
+
+fn post(inboxes: &[Arc<Inbox>], range: &Range<usize>, uffd_only: bool) {
+    for inbox in inboxes {
+        inbox.post(Change {
+            range: range.clone(),
+            uffd_only,
+        });
+    }
+}
+
+/// One domain's share in the process's userfaultfd.
+pub(crate) struct UffdWatch {
+    shared: Arc<Shared>,
+    inbox: Arc<Inbox>,
+}
+
+impl UffdWatch {
+    pub(super) fn join(inbox: &Arc<Inbox>) -> Result<Self> {
+        let started = SHARED
+            .get()
+            .map_err(|error| unavailable(error, "cannot map a page"))?;
+        let mut started = lock(started);
+        let shared = match &*started {
+            Some(shared) => Arc::clone(shared),
+            None => Arc::clone(started.insert(Shared::start()?)),
+        };
+        let mut inboxes = lock(&shared.inboxes);
+        let has_room = inboxes.len() < MOST_DOMAINS;
+        if has_room {
+            inboxes.push(Arc::clone(inbox));
+        }
+        drop(inboxes);
+        if !has_room {
+            let cause = format!("{MOST_DOMAINS} domains use userfaultfd already");
+            return Err(Error::new(ErrorKind::Limit, libc::EMFILE, cause).remedy("close some"));
+        }
+        Ok(Self {
+            shared,
+            inbox: Arc::clone(inbox),
+        })
+    }
+
+    /// Watches the whole mapping around these pages, if it is private and anonymous.
+    pub(crate) fn arm(&self, pages: &Range<usize>) -> bool {
+        let Shared {
+            uffd,
+            maps,
+            inboxes,
+        } = &*self.shared;
+        let maps = (uffd.probe(pages) != Probe::Watched).then(|| lock(maps));
+        let Some(maps) = maps.filter(|_| !self.is_watched(pages)) else {
+            // The probe is satisfied by any userfaultfd. This fails if it is another library's.
+            return uffd.watch(pages).is_ok();
+        };
+        let Ok(Some(mapping)) = maps.at(pages.start) else {
+            return false;
+        };
+        if !mapping.private_anonymous || mapping.range.end < pages.end {
+            return false;
+        }
+        // Regions left here by a mapping that went with no event would pass their probes again.
+        post(&lock(inboxes), &mapping.range, true);
+        uffd.watch(&mapping.range).is_ok()
+    }
+
+    /// One system call, that fails while any thread is unmapping.
+    #[inline]
+    pub(crate) fn is_watched_now(&self, pages: &Range<usize>) -> bool {
+        self.shared.uffd.probe(pages) == Probe::Watched
+    }
+
+    /// Whether the pages lie in one watched mapping. Its events are then read, or being read.
+    pub(crate) fn is_watched(&self, pages: &Range<usize>) -> bool {
+        let mut waiting_since = None;
+        loop {
+            let probe = self.shared.uffd.probe(pages);
+            if probe != Probe::EventInFlight {
+                return probe == Probe::Watched;
+            }
+            match waiting_since.get_or_insert_with(Instant::now).elapsed() {
+                waited if waited < Duration::from_micros(200) => thread::yield_now(),
+                waited if waited < PATIENCE => thread::sleep(Duration::from_micros(20)),
+                _ => return false,
+            }
+        }
+    }
+
+    /// Waits until the events that have been read are in the inbox.
+    pub(super) fn catch_up(&self) {
+        drop(lock(&self.shared.inboxes));
+    }
+}
+
+impl Drop for UffdWatch {
+    fn drop(&mut self) {
+        // `self.inbox` outlives the lock, so nothing is freed under it.
+        lock(&self.shared.inboxes).retain(|inbox| !Arc::ptr_eq(inbox, &self.inbox));
+    }
+}
