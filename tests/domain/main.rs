@@ -1,0 +1,12 @@
+//! The domain, through its Rust API.
+
+mod bad_input;
+mod eviction;
+mod leases;
+mod many_nics;
+mod overlaps;
+mod preregister;
+mod property;
+mod settings;
+#[path = "../support/mod.rs"]
+mod support;
