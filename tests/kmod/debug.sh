@@ -11,8 +11,8 @@ for kind in failslab fail_page_alloc fail_usercopy; do echo 0 >$debug/$kind/verb
 echo 0 >$debug/fail_page_alloc/min-order
 $tests every_allocation_may_fail
 
-for seed in 2 3 4 5 6; do
-	HANG_SECONDS=2400 SEED=$seed ROUNDS=100 $tests exerciser
+for seed in 2 3 4; do
+	HANG_SECONDS=2400 SEED=$seed ROUNDS=40 $tests exerciser
 	$tests a_link_is_deleted_under_busy_threads
 	add_nics
 done

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Guest kernels, and the module built for them. Source it after common.sh, under set -e.
 #
-# $CACHE/kernels/NAME holds: vmlinux, release, build (the KDIR), root/lib/modules, initramfs.cpio.
+# $CACHE/kernels/NAME holds: vmlinux or vmlinuz, release, build (the KDIR), root/lib/modules, initramfs.cpio.
 
 KERNELS=(6.1 6.12)
 
