@@ -78,6 +78,12 @@ impl Error {
         self.0.errno as i32
     }
 
+    /// What failed, without the `errno` and the remedy.
+    #[cfg(feature = "cli")]
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
     pub(crate) fn invalid(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidInput, libc::EINVAL, cause)
     }

@@ -52,6 +52,126 @@ struct ibv_context;
 #define PINFOLD_WATCH_NONE 5
 
 /**
+ * Registrations ask for PCIe relaxed ordering. Only a completion then shows that data has arrived.
+ */
+#define PINFOLD_NIC_RELAXED_ORDERING 1
+
+/**
+ * The NIC has remote atomics.
+ */
+#define PINFOLD_NIC_ATOMICS 2
+
+/**
+ * The NIC can register a dma-buf.
+ */
+#define PINFOLD_NIC_DMABUF 4
+
+/**
+ * The module makes the NIC's MRs, rather than `ibv_reg_mr`.
+ */
+#define PINFOLD_NIC_KERNEL_REGISTRATION 8
+
+/**
+ * Neither of the two below, such as EFA's.
+ */
+#define PINFOLD_LINK_OTHER 0
+
+/**
+ * InfiniBand or Omni-Path.
+ */
+#define PINFOLD_LINK_INFINIBAND 1
+
+/**
+ * RoCE or iWARP.
+ */
+#define PINFOLD_LINK_ETHERNET 2
+
+/**
+ * Fail with -EOPNOTSUPP, naming what the NIC lacks.
+ */
+#define PINFOLD_ODP_REQUIRE 0
+
+/**
+ * Take an ordinary lease from the pinning cache if the NIC cannot.
+ */
+#define PINFOLD_ODP_PREFER 1
+
+/**
+ * The keys cover exactly the bytes asked for, until they are released.
+ */
+#define PINFOLD_ODP_RANGE 0
+
+/**
+ * They cover every address of the process, until the domain is closed. Remote rights give -EACCES.
+ */
+#define PINFOLD_ODP_WHOLE_ADDRESS_SPACE 1
+
+/**
+ * The same with remote rights allowed: a peer with the key reaches ALL of the process's memory.
+ */
+#define PINFOLD_ODP_EXPOSE_WHOLE_ADDRESS_SPACE 2
+
+/**
+ * Reliable connections (RC).
+ */
+#define PINFOLD_TRANSPORT_RELIABLE 0
+
+/**
+ * Unreliable connections (UC).
+ */
+#define PINFOLD_TRANSPORT_UNRELIABLE 1
+
+/**
+ * Unreliable datagrams (UD).
+ */
+#define PINFOLD_TRANSPORT_DATAGRAM 2
+
+/**
+ * Extended reliable connections (XRC).
+ */
+#define PINFOLD_TRANSPORT_EXTENDED_RELIABLE 3
+
+/**
+ * Sends.
+ */
+#define PINFOLD_ODP_SEND 1
+
+/**
+ * Receives.
+ */
+#define PINFOLD_ODP_RECEIVE 2
+
+/**
+ * RDMA writes.
+ */
+#define PINFOLD_ODP_WRITE 4
+
+/**
+ * RDMA reads.
+ */
+#define PINFOLD_ODP_READ 8
+
+/**
+ * Remote atomics.
+ */
+#define PINFOLD_ODP_ATOMIC 16
+
+/**
+ * Receives from a shared receive queue.
+ */
+#define PINFOLD_ODP_SHARED_RECEIVE 32
+
+/**
+ * Map the pages for the NIC to write, and not only to read.
+ */
+#define PINFOLD_PREFETCH_WRITE 1
+
+/**
+ * Return only when they are mapped.
+ */
+#define PINFOLD_PREFETCH_WAIT 2
+
+/**
  * What a NIC may do with memory, beside reading it locally.
  */
 typedef enum pinfold_access {
@@ -74,14 +194,72 @@ typedef enum pinfold_access {
 } pinfold_access;
 
 /**
+ * The descriptors of one peer, by key. Ranks may all use the same key, so keep one per peer.
+ */
+typedef struct pinfold_descriptor_table pinfold_descriptor_table;
+
+/**
  * A cache of registrations, and the NICs that they are made with.
  */
 typedef struct pinfold_domain pinfold_domain;
 
 /**
+ * Keys that page on demand, or under `PINFOLD_ODP_PREFER` an ordinary lease in their place.
+ */
+typedef struct pinfold_odp_lease pinfold_odp_lease;
+
+/**
  * A range that stays registered, and hits under every watch, until it is released.
  */
 typedef struct pinfold_region pinfold_region;
+
+/**
+ * A peer's region.
+ */
+typedef struct pinfold_descriptor_info {
+    /**
+     * sizeof this struct, set by the caller.
+     */
+    size_t size;
+    /**
+     * Its address in the peer.
+     */
+    uint64_t addr;
+    /**
+     * Its length in bytes.
+     */
+    uint64_t len;
+    /**
+     * Bit N is set if it has keys for the peer's NIC N.
+     */
+    uint64_t nics;
+    /**
+     * The rights of its keys.
+     */
+    uint32_t access;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} pinfold_descriptor_info;
+
+/**
+ * What a work request needs to reach a peer's bytes.
+ */
+typedef struct pinfold_remote_address {
+    /**
+     * The remote address.
+     */
+    uint64_t addr;
+    /**
+     * The remote key, for the NIC that was asked for and no other.
+     */
+    uint64_t rkey;
+    /**
+     * How many bytes from `addr` on this key reaches: at least as many as were asked for.
+     */
+    uint64_t reach;
+} pinfold_remote_address;
 
 /**
  * A domain's settings. A field left zero comes from its `PINFOLD_*` variable, else a default.
@@ -204,6 +382,157 @@ typedef struct pinfold_lease_info {
 } pinfold_lease_info;
 
 /**
+ * How a verbs NIC registers memory.
+ */
+typedef struct pinfold_nic_options {
+    /**
+     * sizeof this struct.
+     */
+    size_t size;
+    /**
+     * 0 or `PINFOLD_NIC_RELAXED_ORDERING`.
+     */
+    uint32_t flags;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} pinfold_nic_options;
+
+/**
+ * A verbs NIC's place in the machine, its limits and its capabilities.
+ */
+typedef struct pinfold_nic_info {
+    /**
+     * sizeof this struct, set by the caller.
+     */
+    size_t size;
+    /**
+     * The device's name, such as "mlx5_0".
+     */
+    char name[64];
+    /**
+     * Its firmware version.
+     */
+    char firmware[64];
+    /**
+     * Such as "0000:3b:00.0". Empty for a software NIC.
+     */
+    char pci_address[20];
+    /**
+     * Its NUMA node, or -1 if that is not known.
+     */
+    int32_t numa_node;
+    /**
+     * Its node GUID, in the host's byte order.
+     */
+    uint64_t guid;
+    /**
+     * The longest range that one registration can cover.
+     */
+    uint64_t max_registration_size;
+    /**
+     * How many registrations it can hold, for all processes together.
+     */
+    uint32_t max_registrations;
+    /**
+     * How many queue pairs it can hold, for all processes together.
+     */
+    uint32_t max_queue_pairs;
+    /**
+     * How many ports it has.
+     */
+    uint32_t ports;
+    /**
+     * `PINFOLD_NIC_*`.
+     */
+    uint32_t flags;
+} pinfold_nic_info;
+
+/**
+ * One port of a NIC.
+ */
+typedef struct pinfold_port_info {
+    /**
+     * sizeof this struct, set by the caller.
+     */
+    size_t size;
+    /**
+     * 1 if it can carry traffic, else 0.
+     */
+    uint32_t active;
+    /**
+     * A `PINFOLD_LINK_*`.
+     */
+    uint32_t link;
+    /**
+     * Its InfiniBand LID, or 0.
+     */
+    uint32_t lid;
+    /**
+     * The longest packet payload, in bytes.
+     */
+    uint32_t mtu;
+    /**
+     * The longest message, in bytes.
+     */
+    uint32_t max_message;
+    /**
+     * Its nominal rate, or 0 if that is not known.
+     */
+    uint32_t megabits_per_second;
+} pinfold_port_info;
+
+/**
+ * What a NIC can page on demand.
+ */
+typedef struct pinfold_odp_capabilities {
+    /**
+     * sizeof this struct, set by the caller.
+     */
+    size_t size;
+    /**
+     * 1 if it can register a range on demand, else 0.
+     */
+    uint32_t ranges;
+    /**
+     * 1 if it can register the whole address space at once, else 0.
+     */
+    uint32_t whole_address_space;
+    /**
+     * The operations that may use such memory, by `PINFOLD_TRANSPORT_*`.
+     */
+    uint32_t operations[4];
+} pinfold_odp_capabilities;
+
+/**
+ * How to page on demand. Zeros require it, of a range, for reliable connections.
+ */
+typedef struct pinfold_odp_options {
+    /**
+     * sizeof this struct.
+     */
+    size_t size;
+    /**
+     * `PINFOLD_ODP_REQUIRE` or `PINFOLD_ODP_PREFER`.
+     */
+    uint32_t policy;
+    /**
+     * `PINFOLD_ODP_RANGE`, or one of the two for the whole address space.
+     */
+    uint32_t scope;
+    /**
+     * The `PINFOLD_TRANSPORT_*` that will use the keys.
+     */
+    uint32_t transport;
+    /**
+     * What it will do with them, from `PINFOLD_ODP_SEND` on. If 0: the operation of each remote right,
+     * and else a receive with `PINFOLD_LOCAL_WRITE`, or a send without.
+     */
+    uint32_t operations;
+} pinfold_odp_options;
+
+/**
  * How to pre-register.
  */
 typedef struct pinfold_preregister_options {
@@ -313,6 +642,57 @@ extern "C" {
  * The library owns the string, which lasts until this thread's next failing call.
  */
 const char *pinfold_last_error(void);
+
+/**
+ * Packs the descriptor by which peers reach a region through any of its NICs. `*len` is the room in
+ * `bytes`, and becomes the descriptor's length, also when -ENOBUFS says that it does not fit. With
+ * `bytes` NULL, only the length is given.
+ */
+int pinfold_region_pack(const struct pinfold_region *region, void *bytes, size_t *len);
+
+/**
+ * Makes an empty table. The caller owns `*table` until it destroys it.
+ */
+int pinfold_descriptor_table_create(struct pinfold_descriptor_table **table);
+
+/**
+ * Frees a table. NULL does nothing.
+ */
+void pinfold_descriptor_table_destroy(struct pinfold_descriptor_table *table);
+
+/**
+ * Unpacks a peer's descriptor into a table, and gives its key unless `key` is NULL. Gives -EBADMSG for
+ * foreign, cut or damaged bytes, -EPROTONOSUPPORT for a later version, and -EEXIST if another region
+ * has that key.
+ */
+int pinfold_descriptor_insert(struct pinfold_descriptor_table *table,
+                              const void *bytes,
+                              size_t len,
+                              uint64_t *key);
+
+/**
+ * Forgets a peer's region. Gives -ENOENT for an unknown key.
+ */
+int pinfold_descriptor_remove(struct pinfold_descriptor_table *table, uint64_t key);
+
+/**
+ * Describes a peer's region. Gives -ENOENT for an unknown key.
+ */
+int pinfold_descriptor_query(const struct pinfold_descriptor_table *table,
+                             uint64_t key,
+                             struct pinfold_descriptor_info *info);
+
+/**
+ * Finds `len` bytes at `offset` in the peer's region `key`, through the peer's NIC number `nic`. Gives
+ * -ENOENT for an unknown key, -ENODEV for a NIC that it lacks, -ERANGE out of bounds, and -EMSGSIZE if
+ * no one rkey reaches all the bytes: then ask for one byte, and cut the transfer at `reach`.
+ */
+int pinfold_descriptor_resolve(const struct pinfold_descriptor_table *table,
+                               uint64_t key,
+                               uint32_t nic,
+                               uint64_t offset,
+                               uint64_t len,
+                               struct pinfold_remote_address *remote);
 
 /**
  * Opens a domain with no NICs. `config` may be NULL. The caller owns `*domain` until it closes it.
@@ -445,6 +825,107 @@ int pinfold_lease_keys(const struct pinfold_lease *lease,
  * Describes a lease. It takes no lock.
  */
 int pinfold_lease_query(const struct pinfold_lease *lease, struct pinfold_lease_info *info);
+
+/**
+ * Gives the names of the machine's RDMA devices as one string, with commas between. `*len` is the
+ * room in `names`, and becomes the string's length with its NUL, also when -ENOBUFS says that it
+ * does not fit. With `names` NULL, only the length is given.
+ */
+int pinfold_rdma_devices(char *names, size_t *len);
+
+/**
+ * Opens an RDMA device by name, and adds it with a protection domain of its own. `options` may be NULL.
+ */
+int pinfold_domain_add_device(struct pinfold_domain *domain,
+                              const char *name,
+                              const struct pinfold_nic_options *options,
+                              uint32_t *nic);
+
+/**
+ * Adds the devices of a list such as "mlx5_0,mlx5_2" in its order, or none if one cannot be opened.
+ * With `names` NULL or "all", adds every device that can be. `options` may be NULL.
+ */
+int pinfold_domain_add_devices(struct pinfold_domain *domain,
+                               const char *names,
+                               const struct pinfold_nic_options *options);
+
+/**
+ * As `pinfold_domain_add_pd`, with options.
+ */
+int pinfold_domain_add_pd_with(struct pinfold_domain *domain,
+                               struct ibv_pd *pd,
+                               const struct pinfold_nic_options *options,
+                               uint32_t *nic);
+
+/**
+ * Gives how many NICs a domain has. They are numbered from 0, in the order in which they were added.
+ */
+int pinfold_domain_nic_count(struct pinfold_domain *domain,
+                             uint32_t *count);
+
+/**
+ * Describes a verbs NIC. Gives -EOPNOTSUPP for any other.
+ */
+int pinfold_nic_query(struct pinfold_domain *domain, uint32_t nic, struct pinfold_nic_info *info);
+
+/**
+ * Describes a port of a verbs NIC as it is now. Ports are numbered from 1.
+ */
+int pinfold_nic_query_port(struct pinfold_domain *domain,
+                           uint32_t nic,
+                           uint32_t port,
+                           struct pinfold_port_info *info);
+
+/**
+ * Gives a verbs NIC's context and protection domain, on which to make queue pairs that use its keys.
+ * The caller does not own them, and destroys what it makes on them before it closes the domain.
+ */
+int pinfold_nic_verbs(struct pinfold_domain *domain,
+                      uint32_t nic,
+                      struct ibv_context **context,
+                      struct ibv_pd **pd);
+
+/**
+ * Gives what a NIC can page on demand. It is asked once. A NIC that is not a verbs one can do nothing.
+ */
+int pinfold_odp_query(struct pinfold_domain *domain,
+                      uint32_t nic,
+                      struct pinfold_odp_capabilities *capabilities);
+
+/**
+ * Leases keys that pin nothing, and follow the mapping when it changes. `options` may be NULL. For the
+ * whole address space, `addr` and `len` name the bytes to pin if the NIC cannot, and may be NULL and 0.
+ * The caller owns `*lease` until it releases it.
+ */
+int pinfold_odp_acquire(struct pinfold_domain *domain,
+                        uint32_t nic,
+                        const void *addr,
+                        size_t len,
+                        uint32_t access,
+                        const struct pinfold_odp_options *options,
+                        struct pinfold_odp_lease **lease);
+
+/**
+ * Gives the keys. Unless `pinned` is NULL, it gets 1 if they came from the pinning cache after all:
+ * they then reach the pages that were mapped when they were leased.
+ */
+int pinfold_odp_keys(const struct pinfold_odp_lease *lease,
+                     struct pinfold_keys *keys,
+                     uint32_t *pinned);
+
+/**
+ * Has the NIC map pages of a lease ahead of their use. `flags` are `PINFOLD_PREFETCH_*`. Gives
+ * -EOPNOTSUPP if the NIC cannot; the keys work all the same.
+ */
+int pinfold_odp_prefetch(const struct pinfold_odp_lease *lease,
+                         const void *addr,
+                         size_t len,
+                         uint32_t flags);
+
+/**
+ * Ends a lease, and frees it. NULL does nothing.
+ */
+void pinfold_odp_release(struct pinfold_odp_lease *lease);
 
 /**
  * Registers a range now, with every NIC asked for or with none; `options` may be NULL. It is never

@@ -6,7 +6,10 @@
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
 mod boundary;
+mod descriptor;
 mod domain;
 mod lease;
+mod nics;
+mod odp;
 mod preregister;
 mod registrar;

@@ -42,9 +42,7 @@ impl Device {
     /// As for [`Registrar::register`].
     pub unsafe fn register(&self, addr: usize, len: usize, access: Access) -> Result<BareMr> {
         // SAFETY: the caller's promise.
-        let registration = unsafe { self.0.register(&Request::host(addr, len, access)) }?;
-        let pd = Arc::clone(&self.0);
-        Ok(BareMr { pd, registration })
+        unsafe { BareMr::new(&self.0, addr, len, access) }
     }
 
     /// A loopback connection on this protection domain.
@@ -71,6 +69,20 @@ pub struct BareMr {
 }
 
 impl BareMr {
+    /// # Safety
+    /// As for [`Registrar::register`].
+    pub(super) unsafe fn new(
+        pd: &Arc<Pd>,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let registration = unsafe { pd.register(&Request::host(addr, len, access)) }?;
+        let pd = Arc::clone(pd);
+        Ok(Self { pd, registration })
+    }
+
     /// Its keys.
     pub fn keys(&self) -> Keys {
         self.registration.keys

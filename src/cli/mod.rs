@@ -1,18 +1,32 @@
 //! The `pinfold` command.
 
 pub mod loopback;
+mod pingpong;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 /// A memory-registration cache for RDMA.
 #[derive(Parser)]
 #[command(name = "pinfold", version, arg_required_else_help = true)]
-struct Cli {}
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
 
-/// Runs the command on the process's arguments.
+#[derive(Subcommand)]
+enum Command {
+    Pingpong(pingpong::Options),
+}
+
+/// Runs the command on the process's arguments. It exits with 1 on failure, and 2 on bad usage.
 pub fn main() -> ExitCode {
-    Cli::parse();
-    ExitCode::SUCCESS
+    let outcome = match Cli::parse().command {
+        Command::Pingpong(options) => pingpong::run(&options).map(|()| ExitCode::SUCCESS),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("pinfold: {error}");
+        ExitCode::FAILURE
+    })
 }

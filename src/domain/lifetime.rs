@@ -10,6 +10,7 @@ use super::Config;
 use super::inner::{Inner, Locked, RECHECK, in_callback};
 use crate::cache::{Cache, Slot, SlotPool};
 use crate::error::errno_of;
+use crate::nic::verbs::Pd;
 use crate::sys::membarrier;
 use crate::sys::platform::{THREADS, Table};
 use crate::sys::process::{PerProcess, lock};
@@ -167,6 +168,7 @@ impl Inner {
             cache.settle_all();
             cache.flush(true);
         });
+        self.nics.verbs().for_each(Pd::release_whole_address_space);
         // No registrar may be called once `close` has returned, on any thread.
         let mut cache = self.cache.lock();
         while cache.dying() > 0 && !in_callback() {

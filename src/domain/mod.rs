@@ -2,6 +2,8 @@
 
 mod acquire;
 mod config;
+mod descriptor;
+mod discovery;
 mod dmabuf;
 mod explain;
 mod fill;
@@ -10,6 +12,7 @@ mod inner;
 mod lease;
 mod lifetime;
 mod nics;
+mod odp;
 mod preregister;
 mod reaper;
 mod record;
@@ -22,10 +25,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 pub use self::config::Config;
+pub use self::descriptor::{Descriptor, DescriptorTable, RemoteAddress};
+pub use self::discovery::rdma_devices;
 pub use self::inner::DeadKey;
 pub(crate) use self::inner::Inner;
 pub use self::lease::Lease;
 pub use self::nics::Nic;
+pub use self::odp::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};
 pub use self::preregister::{PreregisterOptions, Preregistered};
 pub use self::stats::Stats;
 use crate::watch::Change;

@@ -64,6 +64,11 @@ impl Nics {
         })
     }
 
+    pub(super) fn verbs(&self) -> impl Iterator<Item = &Pd> {
+        let attached = self.0.iter().map_while(OnceLock::get);
+        attached.filter_map(|nic| nic.verbs.as_deref())
+    }
+
     fn len(&self) -> u32 {
         self.0.iter().map_while(OnceLock::get).count() as u32
     }

@@ -1,7 +1,28 @@
 # shellcheck shell=bash
-# Queue pairs, and one region on several Soft-RoCE devices.
+# Queue pairs, and one region on several Soft-RoCE devices by each registration path.
 . tests/guest/lib.sh
 
 as_user cargo_test pinfold --ignored rma::queue nic::verbs
 unshare --pid --fork "$(readlink "$TEST_BINARIES/pinfold")" --ignored nic::verbs::identity
-as_user cargo_test verbs --ignored loopback
+as_user cargo_test verbs --ignored loopback:: soft_roce
+
+# The cgroup stands for a NIC with few keys.
+limit_keys() { echo "rxe0 hca_object=$1" >/sys/fs/cgroup/job/rdma.max; }
+trap 'limit_keys max' EXIT
+
+on_path() {
+	echo "registration path: $1"
+	export EXPECTED_PATH=$1
+	as_user cargo_test verbs --ignored --test-threads 1 nics:: limits::memlock --skip removal
+	limit_keys 16
+	as_user cargo_test verbs --ignored rdma_cgroup
+	limit_keys max
+	cargo_test verbs --ignored removal
+	add_nics
+}
+
+on_path kernel
+load_module kernel_registration=0
+on_path watched
+unload_module
+on_path unloaded

@@ -1,4 +1,14 @@
 //! Verbs NICs: on Soft-RoCE in the guest, and on a test double of libibverbs.
 
+mod c_abi;
+mod discovery;
+mod dmabuf;
+mod double;
+mod limits;
 mod loopback;
+mod nics;
+mod odp;
+mod pingpong;
+#[path = "../support/mod.rs"]
+mod shared;
 mod support;

@@ -1,40 +1,47 @@
-//! Memory to register.
+//! Memory to register, and ways to check keys.
 
+use std::fmt::Debug;
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// An anonymous mapping that can be replaced in place.
+use pinfold::cli::loopback::Loopback;
+use pinfold::{Access, Config, Domain, Lease, Nic, NicOptions, Result, Watch};
+
+use crate::shared::{Pages, page};
+
+pub const PAGES: usize = 64 << 10;
+pub const MIB: usize = 1 << 20;
+pub const REMOTE: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+/// Any number of bytes, at the start of their own pages.
 pub struct Memory {
     pub addr: usize,
     pub len: usize,
+    pages: Pages,
 }
 
 impl Memory {
     pub fn new(len: usize) -> Self {
-        let addr = Self::map(0, len, 0);
-        Self { addr, len }
+        let pages = Pages::new(len.div_ceil(page()));
+        Self {
+            addr: pages.at(0),
+            len,
+            pages,
+        }
     }
 
-    fn map(addr: usize, len: usize, flags: i32) -> usize {
-        let (rights, kind) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
-        // SAFETY: the range is new, or this mapping's own.
-        let mapped = unsafe {
-            libc::mmap(
-                ptr::without_provenance_mut(addr),
-                len,
-                rights,
-                kind | flags,
-                -1,
-                0,
-            )
-        };
-        assert_ne!(mapped, libc::MAP_FAILED);
-        mapped.expose_provenance()
+    /// Puts new pages at the same address.
+    pub fn remap(&self) {
+        self.pages.renew(0..self.len.div_ceil(page()), 0);
     }
 
-    fn as_ptr(&self) -> *mut u8 {
+    pub fn acquire(&self, domain: &Domain, nic: Nic, access: Access) -> Result<Lease> {
+        // SAFETY: the memory is only used through raw pointers.
+        unsafe { domain.acquire_raw(nic, self.as_ptr(), self.len, access) }
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.addr)
     }
 
@@ -52,15 +59,68 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours.
-        unsafe { libc::munmap(self.as_ptr().cast(), self.len) };
-    }
-}
-
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes
+}
+
+/// A domain with every device, and a loopback connection on each.
+pub struct Rig {
+    /// Dropped before the protection domains that they are on.
+    pub wires: Vec<Loopback>,
+    pub domain: Domain,
+    pub nics: Vec<Nic>,
+}
+
+impl Rig {
+    pub fn new(config: &Config) -> Self {
+        let domain = Domain::open(config).unwrap();
+        let nics = domain.add_all_devices(&NicOptions::default()).unwrap();
+        // SAFETY: the domain outlives the connections.
+        let wire = |&nic: &Nic| unsafe { Loopback::new(domain.raw_pd(nic).unwrap()) }.unwrap();
+        Self {
+            wires: nics.iter().map(wire).collect(),
+            domain,
+            nics,
+        }
+    }
+
+    /// Caches on any machine.
+    pub fn manual() -> Self {
+        let mut config = Config::default();
+        config.watch = Some(Watch::Manual);
+        Self::new(&config)
+    }
+
+    /// Writes new bytes through a remote key, and finds them in the memory. Of a large one it
+    /// writes only the end, to spare the emulator.
+    #[track_caller]
+    pub fn prove(&mut self, nic: usize, memory: &Memory, rkey: u64) {
+        static SEED: AtomicU64 = AtomicU64::new(1000);
+        let start = memory.len.saturating_sub(PAGES);
+        let bytes = pattern(SEED.fetch_add(1, Relaxed), memory.len - start);
+        // SAFETY: the memory is only used through raw pointers.
+        unsafe { self.wires[nic].write_with_rkey(memory.addr + start, rkey, &bytes) }.unwrap();
+        assert!(
+            memory.bytes()[start..] == bytes,
+            "the key of NIC {nic} reaches other pages"
+        );
+    }
+
+    pub fn registrations(&self) -> Vec<u64> {
+        self.nics
+            .iter()
+            .map(|&nic| self.domain.registrations(nic).unwrap())
+            .collect()
+    }
+}
+
+#[track_caller]
+pub fn assert_refused<T: Debug>(outcome: Result<T>, errno: i32, words: &str) {
+    let error = outcome.unwrap_err();
+    assert!(
+        error.errno() == errno && error.to_string().contains(words),
+        "{error}"
+    );
 }

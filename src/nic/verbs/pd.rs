@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use super::paging::Paging;
 use super::{Owned, devices};
 use crate::sys::verbs::ffi::*;
 use crate::sys::verbs::{Verbs, created, inline, status, text};
@@ -36,6 +37,7 @@ pub(crate) struct Pd {
     name: String,
     limits: ibv_device_attr,
     relaxed_ordering: bool,
+    pub(super) paging: Paging,
     /// Dropped in this order, and after every field above.
     owned: Option<(Owned<ibv_pd>, Owned<ibv_context>)>,
 }
@@ -102,6 +104,7 @@ impl Pd {
             limits,
             // A library too old to pass the flag is like a NIC that ignores it.
             relaxed_ordering: options.relaxed_ordering && verbs.ibv_reg_mr_iova2.is_some(),
+            paging: Paging::default(),
             owned: None,
         })
     }

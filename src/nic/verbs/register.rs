@@ -80,6 +80,15 @@ impl Pd {
         .map_err(|error| self.refusal("ibv_reg_dmabuf_mr", request, &error))
     }
 
+    /// No query tells, so ask with no file: only a driver that has the verb gets as far as EBADF.
+    pub(crate) fn supports_dmabuf(&self) -> bool {
+        self.verbs().ibv_reg_dmabuf_mr.is_some_and(|register| {
+            // SAFETY: the protection domain is live, and nothing is registered.
+            let outcome = created(unsafe { register(self.as_ptr(), 0, 1, 0, -1, 0) });
+            outcome.is_err_and(|error| errno_of(&error) == libc::EBADF)
+        })
+    }
+
     /// Explains why `verb` refused `request`.
     pub(super) fn refusal(&self, verb: &str, request: &Request<'_>, error: &io::Error) -> Error {
         let errno = errno_of(error);

@@ -1,0 +1,92 @@
+//! Finding RDMA devices, and asking about them.
+
+use std::ffi::c_void;
+
+use super::{Domain, Nic};
+use crate::nic::verbs::{Pd, device_names};
+use crate::{Error, ErrorKind, NicInfo, NicOptions, Result};
+
+/// The names of the machine's RDMA devices, in an order that is the same on like machines.
+///
+/// # Errors
+/// `ENODEV` where libibverbs is not installed.
+pub fn rdma_devices() -> Result<Vec<String>> {
+    device_names()
+}
+
+impl Domain {
+    /// Opens an RDMA device by name, and adds it with a protection domain of its own.
+    pub fn add_device(&self, name: &str, options: &NicOptions) -> Result<Nic> {
+        self.inner.check_usable()?;
+        self.add_verbs(Pd::open(name, options)?)
+    }
+
+    /// Adds the named devices, in this order. If one cannot be opened, none is added.
+    pub fn add_devices(&self, names: &[impl AsRef<str>], options: &NicOptions) -> Result<Vec<Nic>> {
+        self.inner.check_usable()?;
+        let mut opened: Vec<Pd> = Vec::new();
+        for name in names {
+            let pd = Pd::open(name.as_ref(), options)?;
+            if opened.iter().any(|earlier| earlier.name() == pd.name()) {
+                return Err(Error::invalid(format!("{} is named twice", pd.name()))
+                    .remedy("name each device once"));
+            }
+            opened.push(pd);
+        }
+        opened.into_iter().map(|pd| self.add_verbs(pd)).collect()
+    }
+
+    /// Adds every RDMA device that can be opened, whether or not its link is up.
+    ///
+    /// One that cannot is logged and left out. It is an error if that leaves none.
+    ///
+    /// ```
+    /// let domain = pinfold::Domain::open(&pinfold::Config::default())?;
+    /// match domain.add_all_devices(&pinfold::NicOptions::default()) {
+    ///     Ok(nics) => println!("the first is {}", domain.nic_info(nics[0])?.name),
+    ///     Err(error) => println!("no RDMA here: {error}"),
+    /// }
+    /// # Ok::<(), pinfold::Error>(())
+    /// ```
+    pub fn add_all_devices(&self, options: &NicOptions) -> Result<Vec<Nic>> {
+        self.inner.check_usable()?;
+        let (mut nics, mut first_failure) = (Vec::new(), None);
+        for name in device_names()? {
+            match Pd::open(&name, options) {
+                Ok(pd) => nics.push(self.add_verbs(pd)?),
+                Err(error) => {
+                    log::warn!("leaving out {name}: {error}");
+                    first_failure.get_or_insert(error);
+                }
+            }
+        }
+        if !nics.is_empty() {
+            return Ok(nics);
+        }
+        Err(first_failure.unwrap_or_else(|| {
+            Error::new(
+                ErrorKind::Unavailable,
+                libc::ENODEV,
+                "this machine has no RDMA device",
+            )
+            .remedy("see `rdma link`, and install ibverbs-providers")
+        }))
+    }
+
+    /// Describes a verbs NIC. Its ports are asked afresh.
+    pub fn nic_info(&self, nic: Nic) -> Result<NicInfo> {
+        self.verbs(nic)?.info()
+    }
+
+    /// A verbs NIC's `struct ibv_pd *`, on which to make queue pairs that use its keys.
+    ///
+    /// Destroy what is made on it before the domain is closed or dropped.
+    pub fn raw_pd(&self, nic: Nic) -> Result<*mut c_void> {
+        Ok(self.verbs(nic)?.as_ptr().cast())
+    }
+
+    /// A verbs NIC's `struct ibv_context *`. It lasts as long as [`raw_pd`](Self::raw_pd).
+    pub fn raw_context(&self, nic: Nic) -> Result<*mut c_void> {
+        Ok(self.verbs(nic)?.context().cast())
+    }
+}

@@ -1,0 +1,224 @@
+//! On-demand paging: regions that pin nothing, and follow the page tables.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+
+use super::register::keys_of;
+use super::{Owned, Pd};
+use crate::error::errno_of;
+use crate::sys::verbs::ffi::*;
+use crate::sys::verbs::inline;
+use crate::{Access, Error, ErrorKind, Keys, Request, Result};
+
+bitflags::bitflags! {
+    /// Operations during which a NIC can take a page fault.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct OdpOperations: u32 {
+        /// Sends.
+        const SEND = IBV_ODP_SUPPORT_SEND;
+        /// Receives.
+        const RECEIVE = IBV_ODP_SUPPORT_RECV;
+        /// RDMA writes.
+        const WRITE = IBV_ODP_SUPPORT_WRITE;
+        /// RDMA reads.
+        const READ = IBV_ODP_SUPPORT_READ;
+        /// Remote atomics.
+        const ATOMIC = IBV_ODP_SUPPORT_ATOMIC;
+        /// Receives from a shared receive queue.
+        const SHARED_RECEIVE = IBV_ODP_SUPPORT_SRQ_RECV;
+    }
+}
+
+/// A kind of queue pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable connections (RC).
+    #[default]
+    Reliable,
+    /// Unreliable connections (UC).
+    Unreliable,
+    /// Unreliable datagrams (UD).
+    Datagram,
+    /// Extended reliable connections (XRC).
+    ExtendedReliable,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Reliable => "reliable connections",
+            Self::Unreliable => "unreliable connections",
+            Self::Datagram => "datagrams",
+            Self::ExtendedReliable => "extended reliable connections",
+        })
+    }
+}
+
+/// What a NIC can page on demand. The default is nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OdpCapabilities {
+    /// It can register a range on demand.
+    pub ranges: bool,
+    /// It can register the whole address space at once.
+    pub whole_address_space: bool,
+    /// By transport.
+    operations: [OdpOperations; 4],
+}
+
+impl OdpCapabilities {
+    /// The operations that may use on-demand memory on a transport.
+    pub fn operations(&self, transport: Transport) -> OdpOperations {
+        self.operations[transport as usize]
+    }
+}
+
+/// An on-demand memory region.
+pub(crate) struct OdpMr(Owned<ibv_mr>);
+
+impl OdpMr {
+    pub(crate) fn keys(&self) -> Keys {
+        // SAFETY: the region is live.
+        unsafe { keys_of(self.0.get()) }
+    }
+}
+
+/// What a protection domain remembers of on-demand paging.
+#[derive(Default)]
+pub(super) struct Paging {
+    capabilities: OnceLock<Result<OdpCapabilities>>,
+    /// The regions of the whole address space, by their rights.
+    whole: Mutex<BTreeMap<u32, Arc<OdpMr>>>,
+}
+
+/// The same by protection domain, since one may be lent to several domains.
+static SHARED: Mutex<BTreeMap<(usize, u32), Weak<OdpMr>>> = Mutex::new(BTreeMap::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pd {
+    /// Asks the device the first time.
+    pub(crate) fn odp_capabilities(&self) -> Result<OdpCapabilities> {
+        let query = || {
+            // SAFETY: the context is open.
+            let attr = unsafe { inline::query_device_ex(self.context()) }
+                .map_err(|error| Error::system(error, format!("cannot query {}", self.name())))?;
+            let (general, by) = (attr.odp_caps.general_caps, attr.odp_caps.per_transport_caps);
+            let has = |bits: ibv_odp_general_caps| general & u64::from(bits) == u64::from(bits);
+            Ok(match has(IBV_ODP_SUPPORT) {
+                true => OdpCapabilities {
+                    ranges: true,
+                    whole_address_space: has(IBV_ODP_SUPPORT_IMPLICIT),
+                    operations: [
+                        by.rc_odp_caps,
+                        by.uc_odp_caps,
+                        by.ud_odp_caps,
+                        attr.xrc_odp_caps,
+                    ]
+                    .map(OdpOperations::from_bits_truncate),
+                },
+                false => OdpCapabilities::default(),
+            })
+        };
+        self.paging.capabilities.get_or_init(query).clone()
+    }
+
+    /// # Safety
+    /// The caller is entitled to expose whatever is mapped in the range while the region lasts,
+    /// and drops it before `self`.
+    pub(crate) unsafe fn register_on_demand(
+        &self,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<OdpMr> {
+        // SAFETY: the caller's promise.
+        match unsafe { self.reg_mr(addr, len, self.access_flags(access) | IBV_ACCESS_ON_DEMAND) } {
+            // SAFETY: the region is new and ours.
+            Ok(mr) => Ok(OdpMr(unsafe { Owned::new(mr, self.verbs().ibv_dereg_mr) })),
+            Err(error) => Err(self.refusal(
+                "on-demand ibv_reg_mr",
+                &Request::host(addr, len, access),
+                &error,
+            )),
+        }
+    }
+
+    /// The keys of the whole address space with these rights, which last as long as `self`.
+    ///
+    /// # Safety
+    /// The caller is entitled to expose all of the process's memory with these rights.
+    pub(crate) unsafe fn whole_address_space(&self, access: Access) -> Result<Keys> {
+        let flags = self.access_flags(access);
+        let mut whole = lock(&self.paging.whole);
+        if let Some(mr) = whole.get(&flags) {
+            return Ok(mr.keys());
+        }
+        let name = (self.as_ptr().addr(), flags);
+        let mut shared = lock(&SHARED);
+        shared.retain(|_, mr| mr.strong_count() > 0);
+        let mr = match shared.get(&name).and_then(Weak::upgrade) {
+            Some(mr) => mr,
+            // SAFETY: the caller's promise. Only `Pd`s of this protection domain hold the region,
+            // each in a field that is dropped before the protection domain is.
+            None => Arc::new(unsafe { self.register_on_demand(0, usize::MAX, access) }?),
+        };
+        shared.insert(name, Arc::downgrade(&mr));
+        Ok(whole.entry(flags).or_insert(mr).keys())
+    }
+
+    /// Lets go of the whole address space, so that the owner may free the protection domain.
+    pub(crate) fn release_whole_address_space(&self) {
+        lock(&self.paging.whole).clear();
+    }
+
+    /// Has the NIC map pages of an on-demand region ahead of their use.
+    pub(crate) fn prefetch(
+        &self,
+        keys: Keys,
+        range: Range<usize>,
+        write: bool,
+        wait: bool,
+    ) -> Result<()> {
+        /// A request's length has 32 bits.
+        const STEP: usize = 1 << 30;
+        let advice = match write {
+            true => IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+            false => IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH,
+        };
+        let flags = if wait {
+            IB_UVERBS_ADVISE_MR_FLAG_FLUSH
+        } else {
+            0
+        };
+        range.clone().step_by(STEP).try_for_each(|addr| {
+            let length = (range.end - addr).min(STEP) as u32;
+            let part = ibv_sge {
+                addr: addr as u64,
+                length,
+                lkey: keys.lkey as u32,
+            };
+            // SAFETY: the protection domain is live, and advice changes no bytes.
+            unsafe { inline::advise_mr(self.as_ptr(), advice, flags, part) }.map_err(|error| {
+                let cause = format!(
+                    "{} cannot prefetch {length} bytes at {addr:#x}",
+                    self.name()
+                );
+                match errno_of(&error) {
+                    errno @ (libc::EOPNOTSUPP | libc::EPROTONOSUPPORT) => {
+                        Error::new(ErrorKind::Unavailable, errno, cause)
+                            .remedy("go on without: it faults the pages in when it needs them")
+                    }
+                    libc::EFAULT => Error::new(ErrorKind::BadMemory, libc::EFAULT, cause)
+                        .remedy("the range must be mapped, with the rights asked for"),
+                    _ => Error::system(error, cause),
+                }
+            })
+        })
+    }
+}

@@ -1,0 +1,46 @@
+# shellcheck shell=bash
+# pinfold pingpong on Soft-RoCE. It fails by itself if any byte arrives wrong.
+. tests/guest/lib.sh
+
+out=$(mktemp -d)
+small=(--sizes "1,70001" --rounds 4 --remap-every 2 --json)
+pingpong() { as_user "$BIN/pinfold" pingpong "$@"; }
+
+# expect FILE FILTER: the jq filter is true of the report.
+expect() { jq -e "$2" "$out/$1" >/dev/null || fail "$1 does not satisfy $2: $(cat "$out/$1")"; }
+
+# Each half of the buffer misses once in each of its two mappings.
+cached='all(.rows[]; [.cached.hits, .cached.misses, .uncached.hits, .uncached.misses] == [4, 4, 0, 8])
+	and (.rows | length) == 6 and .client.remaps_at_same_address > 0 and .emulated == (env.VM_EMULATED == "1")'
+
+pingpong "${small[@]}" >"$out/module"
+expect module "$cached"' and all(.client, .server; .watch == "module" and .nics[0].path == "module"
+	and .kernel_registrations == .registrations)'
+
+pingpong --nics rxe1,rxe3 --sizes 4K --rounds 4 --odp prefer | tee "$out/table"
+grep -q 'using the cache, since rxe1 has no on-demand paging' "$out/table"
+! pingpong --odp require 2>"$out/refusal" || fail "Soft-RoCE cannot page on demand"
+grep -q 'rxe0 has no on-demand paging' "$out/refusal"
+
+pingpong --listen --nics rxe0,rxe2,rxe3 --json --timeout 60 >"$out/server" &
+pingpong --connect 127.0.0.1 --nics rxe0,rxe2,rxe3 --sizes 4K --rounds 3 --json >"$out/client"
+wait $!
+for end in client server; do
+	expect $end 'all(.client, .server; [.nics[].region_registrations] == [1, 0, 1, 1])'
+done
+
+# A server that is killed in mid-run ends its client, long before the time-out.
+"$BIN/pinfold" pingpong --listen :18516 &
+server=$!
+pingpong --connect :18516 --rounds 1000000 --timeout 600 2>"$out/orphan" &
+until [ "$(rdma resource show qp dev rxe0 | grep -c 'RC state RTS')" = 4 ]; do sleep 0.1; done
+kill -KILL $server
+! wait $! || fail "the client outlived its server"
+grep -q 'the peer has gone' "$out/orphan"
+
+unload_module
+pingpong "${small[@]}" >"$out/unloaded"
+expect unloaded "$cached"' and all(.client, .server; .watch == "uffd" and .nics[0].path == "ibv_reg_mr"
+	and .kernel_registrations == 0)'
+PINFOLD_WATCH=none pingpong "${small[@]}" --operations write >"$out/none"
+expect none 'all(.rows[]; .cached.hits == 0) and [.client.nics[].region_registrations] == [1, 0, 0, 0]'

@@ -1,0 +1,27 @@
+//! Discovery, descriptors and on-demand paging, from C.
+
+use crate::double;
+
+#[test]
+fn a_c_program_passes_on_the_double() {
+    let test = std::env::current_exe().unwrap();
+    let folder = test.parent().unwrap().display();
+    let (search, runpath) = (format!("-L{folder}"), format!("-Wl,-rpath,{folder}"));
+    let program = double::compile(
+        "c_abi",
+        &[
+            "-Iuapi",
+            "tests/verbs/c_abi.c",
+            &search,
+            &runpath,
+            "-lpinfold",
+        ],
+    );
+    let devices = "a,odp=3,rc=0x3f,ud=1,prefetch=1,dmabuf=1 b,infiniband=1,max_mr_size=0x10000";
+    let output = double::command(program, devices).output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+}

@@ -1,0 +1,148 @@
+/* Memory regions. */
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "double.h"
+
+#define WRITE_RIGHTS (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
+#define KNOWN_FLAGS (0xf | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING)
+
+static struct mr *mrs[MAX_OBJECTS];
+
+static struct ibv_mr *refuse(int error)
+{
+	errno = error;
+	return NULL;
+}
+
+static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
+{
+	static uint32_t serial;
+	struct device *device = device_of(pd->context);
+	bool implicit = !wanted.iova && len == SIZE_MAX;
+	int slot = 0;
+	LOCKED;
+
+	REQUIRE(len > 0 && !(wanted.access & ~KNOWN_FLAGS));
+	REQUIRE(!(wanted.access & WRITE_RIGHTS) || wanted.access & IBV_ACCESS_LOCAL_WRITE);
+	if (device->fail)
+		return refuse(device->fail);
+	if (wanted.access & IBV_ACCESS_ON_DEMAND && !(device->odp & IBV_ODP_SUPPORT))
+		return refuse(EOPNOTSUPP);
+	if (implicit ? !(device->odp & IBV_ODP_SUPPORT_IMPLICIT) : len > device->max_mr_size)
+		return refuse(EINVAL);
+	if (device->live_mrs == device->max_mr)
+		return refuse(ENOMEM);
+
+	while (mrs[slot])
+		REQUIRE(++slot < MAX_OBJECTS);
+	serial += 2;
+	wanted.ibv = (struct ibv_mr){
+		pd->context, pd, (void *)wanted.iova, len, .handle = slot, .lkey = serial, .rkey = serial + 1
+	};
+	mrs[slot] = memcpy(malloc(sizeof(wanted)), &wanted, sizeof(wanted));
+	((struct pd *)pd)->users++;
+	device->live_mrs++;
+	counters.live_mrs++;
+	counters.registrations++;
+	counters.relaxed_mrs += !!(wanted.access & IBV_ACCESS_RELAXED_ORDERING);
+	counters.odp_mrs += !!(wanted.access & IBV_ACCESS_ON_DEMAND);
+	counters.implicit_mrs += implicit;
+	counters.dmabuf_mrs += !!wanted.mapping;
+	return &mrs[slot]->ibv;
+}
+
+/* Whether pinning would work, judged by the first and the last byte. */
+static bool readable(char *addr, size_t len)
+{
+	char ends[2];
+	struct iovec to = { ends, 2 }, from[] = { { addr, 1 }, { addr + len - 1, 1 } };
+
+	return process_vm_readv(getpid(), &to, 1, from, 2, 0) == 2 || errno != EFAULT;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t len, uint64_t iova, unsigned int access)
+{
+	REQUIRE(iova == (uintptr_t)addr);
+	if (!(access & IBV_ACCESS_ON_DEMAND) && !readable(addr, len))
+		return refuse(EFAULT);
+	return add(pd, (struct mr){ .iova = iova, .access = access }, len);
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t len, int access)
+{
+	REQUIRE(!(access & IBV_ACCESS_OPTIONAL_RANGE));
+	return ibv_reg_mr_iova2(pd, addr, len, (uintptr_t)addr, access);
+}
+
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int fd, int access)
+{
+	struct mr wanted = { .iova = iova, .access = access, .offset = offset };
+	struct ibv_mr *mr;
+	struct stat file;
+
+	if (!device_of(pd->context)->dmabuf)
+		return refuse(EOPNOTSUPP);
+	if (fstat(fd, &file))
+		return refuse(EBADF);
+	if ((offset ^ iova) % getpagesize() || offset + len > (uint64_t)file.st_size)
+		return refuse(EINVAL);
+	wanted.mapping = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	if (wanted.mapping == MAP_FAILED)
+		return refuse(EINVAL);
+	mr = add(pd, wanted, len);
+	if (!mr)
+		munmap(wanted.mapping, offset + len);
+	return mr;
+}
+
+int ibv_dereg_mr(struct ibv_mr *ibv)
+{
+	struct mr *mr = (struct mr *)ibv;
+	LOCKED;
+
+	REQUIRE(ibv->handle < MAX_OBJECTS && mrs[ibv->handle] == mr);
+	mrs[ibv->handle] = NULL;
+	if (mr->mapping)
+		munmap(mr->mapping, mr->offset + ibv->length);
+	((struct pd *)ibv->pd)->users--;
+	device_of(ibv->context)->live_mrs--;
+	counters.live_mrs--;
+	free(mr);
+	return 0;
+}
+
+struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, size_t len,
+		   unsigned int access)
+{
+	for (int slot = 0; slot < MAX_OBJECTS; slot++) {
+		struct mr *mr = mrs[slot];
+
+		if (!mr || mr->ibv.pd != pd || key != (remote ? mr->ibv.rkey : mr->ibv.lkey))
+			continue;
+		if (addr < mr->iova || len > mr->ibv.length || addr - mr->iova > mr->ibv.length - len)
+			return NULL;
+		return access & ~mr->access ? NULL : mr;
+	}
+	return NULL;
+}
+
+int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
+	      struct ibv_sge *list, uint32_t count)
+{
+	bool write = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+	struct mr *mr;
+	LOCKED;
+
+	REQUIRE(count == 1 && list->length > 0 && !(flags & ~IBV_ADVISE_MR_FLAG_FLUSH));
+	mr = find_mr(pd, list->lkey, false, list->addr, list->length, write ? IBV_ACCESS_LOCAL_WRITE : 0);
+	REQUIRE(mr && mr->access & IBV_ACCESS_ON_DEMAND);
+	counters.prefetches++;
+	counters.prefetched_bytes += list->length;
+	counters.write_prefetches += write;
+	counters.waited_prefetches += !!flags;
+	return 0;
+}
