@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# The guest's half of tools/test-debs. $1 holds our packages; $2 holds Debian's dkms and udev.
+# shellcheck source=tests/guest/lib.sh
+. tests/guest/lib.sh
+ours=$1 debians=$2
+mapfile -t names < <(for deb in "$ours"/*.deb; do dpkg-deb --field "$deb" Package; done)
+
+echo "--- install"
+dpkg -i "$debians"/dkms_*.deb "$ours"/*.deb
+dkms status -m pinfold | grep "$(uname -r).*installed"
+[ -c /dev/pinfold ] || fail "installing did not load the module"
+
+echo "--- load as at boot, ib_uverbs included"
+unload_module
+rdma link delete rxe0
+rdma link delete rxe1
+rmmod rdma_rxe ib_uverbs
+xargs modprobe -a </usr/lib/modules-load.d/pinfold.conf
+modprobe rdma_rxe
+add_nics
+chmod 600 /dev/pinfold
+dpkg-deb -x "$debians"/udev_*.deb /tmp/udev
+/tmp/udev/bin/udevadm test /sys/class/misc/pinfold >/dev/null 2>&1
+[ "$(stat -c %a /dev/pinfold)" = 666 ] || fail "the udev rule did not open the device"
+
+echo "--- use"
+target/kmod-tests/kmod-tests keys_move_bytes_on_each_nic
+if [ ${#names[@]} -gt 1 ]; then
+	as_user env PINFOLD_WATCH=module /usr/bin/pinfold pingpong
+	# shellcheck disable=SC2046
+	cc -o /tmp/linked packaging/linked.c $(pkg-config --cflags --libs pinfold)
+	ldd /tmp/linked | grep 'libpinfold.so.0 => \(/usr\)\?/lib/'
+	as_user env PINFOLD_WATCH=module /tmp/linked
+fi
+
+echo "--- remove"
+dpkg --purge "${names[@]}"
+[ ! -e /dev/pinfold ] || fail "the module is still loaded"
+left=$(find /usr/{src,include,bin} /usr/lib/{udev,modules-load.d,"$(cc -print-multiarch)"} /var/lib/dkms \
+	"/lib/modules/$(uname -r)/updates" -maxdepth 2 -name '*pinfold*' 2>/dev/null || true)
+[ -z "$left" ] || fail "left behind: $left"
+echo "--- passed: ${names[*]}"
