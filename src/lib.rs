@@ -18,6 +18,8 @@ pub use domain::{Config, DeadKey, Domain, Lease, Nic, PreregisterOptions, Prereg
 pub use domain::{Descriptor, DescriptorTable, RemoteAddress, rdma_devices};
 pub use domain::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};
 pub use error::{Error, ErrorKind, Result};
-pub use nic::verbs::{LinkLayer, NicInfo, NicOptions, OdpCapabilities, OdpOperations, PortInfo, Transport};
+pub use nic::verbs::{
+    LinkLayer, NicInfo, NicOptions, OdpCapabilities, OdpOperations, PortInfo, Transport,
+};
 pub use nic::{Access, DmaBufRange, Keys, Registrar, Registration, Request};
 pub use watch::Watch;

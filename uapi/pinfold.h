@@ -52,6 +52,26 @@ struct ibv_context;
 #define PINFOLD_WATCH_NONE 5
 
 /**
+ * A failure that no call could report.
+ */
+#define PINFOLD_LOG_ERROR 1
+
+/**
+ * Something that the user should put right, such as an unknown `PINFOLD_*` variable.
+ */
+#define PINFOLD_LOG_WARN 2
+
+/**
+ * A slower way was taken, and why.
+ */
+#define PINFOLD_LOG_INFO 3
+
+/**
+ * Detail, including the text of every error that a call gives.
+ */
+#define PINFOLD_LOG_DEBUG 4
+
+/**
  * Registrations ask for PCIe relaxed ordering. Only a completion then shows that data has arrived.
  */
 #define PINFOLD_NIC_RELAXED_ORDERING 1
@@ -170,6 +190,20 @@ struct ibv_context;
  * Return only when they are mapped.
  */
 #define PINFOLD_PREFETCH_WAIT 2
+
+/**
+ * This header's release.
+ */
+#define PINFOLD_VERSION_MAJOR 0
+
+#define PINFOLD_VERSION_MINOR 1
+
+#define PINFOLD_VERSION_PATCH 0
+
+/**
+ * This header's release as one number, which `#if` can compare: 1.2.3 is 1002003.
+ */
+#define PINFOLD_VERSION (((PINFOLD_VERSION_MAJOR * 1000000) + (PINFOLD_VERSION_MINOR * 1000)) + PINFOLD_VERSION_PATCH)
 
 /**
  * What a NIC may do with memory, beside reading it locally.
@@ -380,6 +414,11 @@ typedef struct pinfold_lease_info {
      */
     uint32_t access;
 } pinfold_lease_info;
+
+/**
+ * Takes one message, which has no final newline and lasts for the call.
+ */
+typedef void (*pinfold_log_callback)(void *ctx, uint32_t level, const char *message);
 
 /**
  * How a verbs NIC registers memory.
@@ -827,6 +866,19 @@ int pinfold_lease_keys(const struct pinfold_lease *lease,
 int pinfold_lease_query(const struct pinfold_lease *lease, struct pinfold_lease_info *info);
 
 /**
+ * Sends `callback` the whole process's messages, from `PINFOLD_LOG_ERROR` to `level`, beside any
+ * other library's callback. It runs on any thread, several at once, and must not call pinfold.
+ * The caller keeps `ctx` until it removes the callback.
+ */
+int pinfold_log_add(uint32_t level, pinfold_log_callback callback, void *ctx);
+
+/**
+ * Undoes one `pinfold_log_add` of this callback and `ctx`, and waits until its calls have
+ * returned. Gives -ENOENT if there was none.
+ */
+int pinfold_log_remove(pinfold_log_callback callback, void *ctx);
+
+/**
  * Gives the names of the machine's RDMA devices as one string, with commas between. `*len` is the
  * room in `names`, and becomes the string's length with its NUL, also when -ENOBUFS says that it
  * does not fit. With `names` NULL, only the length is given.
@@ -955,6 +1007,16 @@ int pinfold_domain_add_registrar(struct pinfold_domain *domain,
                                  const struct pinfold_registrar_ops *ops,
                                  void *ctx,
                                  uint32_t *nic);
+
+/**
+ * The `PINFOLD_VERSION` of the library that is running.
+ */
+uint32_t pinfold_version(void);
+
+/**
+ * The running library's release as text, such as "1.2.3". The string lasts for ever.
+ */
+const char *pinfold_version_string(void);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,6 +1,8 @@
 //! The `pinfold` command.
 
 pub mod loopback;
+mod manual;
+mod output;
 mod pingpong;
 
 use std::process::ExitCode;
@@ -18,12 +20,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Pingpong(pingpong::Options),
+    Completions(manual::Completions),
+    Manual(manual::Manual),
 }
 
 /// Runs the command on the process's arguments. It exits with 1 on failure, and 2 on bad usage.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Pingpong(options) => pingpong::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Completions(options) => options.run().map(|()| ExitCode::SUCCESS),
+        Command::Manual(options) => options.run().map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("pinfold: {error}");
