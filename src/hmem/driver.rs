@@ -27,9 +27,6 @@ struct Open {
 impl Driver {
     /// Loads and initialises a driver. An absent one is [`ErrorKind::Unavailable`].
     pub fn open(kind: Kind) -> Result<Self> {
-        if matches!(kind, Kind::Cuda | Kind::Ze | Kind::Hip) {
-            return Err(super::backend::lacks(kind.name(), "back end"));
-        }
         let mut open = OPEN.lock();
         let count = open.entry(kind).or_default();
         if *count == 0 {

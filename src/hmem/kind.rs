@@ -80,17 +80,15 @@ impl Kind {
 
     /// The name that it prints as.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Cuda => "cuda",
-            Self::Ze => "ze",
-            Self::Hip => "hip",
-            _ => self.backend().name(),
-        }
+        self.backend().name()
     }
 
     pub(super) fn backend(self) -> &'static dyn Backend {
         match self {
-            Self::System | Self::Cuda | Self::Ze | Self::Hip => &backends::System,
+            Self::System => &backends::System,
+            Self::Cuda => &backends::Cuda,
+            Self::Ze => &backends::Ze,
+            Self::Hip => &backends::Hip,
             Self::Custom(CustomKind(index)) => *CUSTOM[usize::from(index)].wait(),
         }
     }
