@@ -33,7 +33,10 @@ done
 "$BIN/pinfold" pingpong --listen :18516 &
 server=$!
 pingpong --connect :18516 --rounds 1000000 --timeout 600 2>"$out/orphan" &
-until [ "$(rdma resource show qp dev rxe0 | grep -c 'RC state RTS')" = 4 ]; do sleep 0.1; done
+for _ in {1..100}; do
+	[ "$(rdma resource show qp | grep -c 'RC .*state RTS')" -lt 4 ] || break
+	sleep 0.1
+done
 kill -KILL $server
 ! wait $! || fail "the client outlived its server"
 grep -q 'the peer has gone' "$out/orphan"
