@@ -4,6 +4,7 @@ pub mod loopback;
 mod manual;
 mod output;
 mod pingpong;
+pub mod selftest;
 
 use std::process::ExitCode;
 

@@ -1,0 +1,123 @@
+//! The table of memory changes, under every watch.
+
+use pinfold::cli::selftest::{self, Effect, Options, Report, Row, Verdict};
+use pinfold::{Config, Watch};
+
+use crate::setting::{in_guest, kernel_is_before};
+
+const WATCHES: [&str; 6] = [
+    "module",
+    "uffd",
+    "uffd unprobed",
+    "manual",
+    "manual unreported",
+    "none",
+];
+
+/// Cases that need a kernel at least this new.
+const SINCE: [(&str, (u32, u32)); 3] = [
+    ("UFFDIO_MOVE", (6, 8)),
+    ("MADV_GUARD_INSTALL", (6, 13)),
+    ("through process_madvise", (6, 13)),
+];
+
+/// Cases that need settings, privileges or a file system that only the guest is sure to have.
+const GUEST_ONLY: [&str; 9] = [
+    "hugetlb",
+    "THP",
+    "MADV_COLLAPSE",
+    "KSM",
+    "NUMA",
+    "compaction",
+    "MADV_SOFT_OFFLINE",
+    "MADV_PAGEOUT, by another process",
+    "FALLOC_FL",
+];
+
+/// The guest with verbs skips only what its kernel lacks, and a new kernel runs that natively.
+fn may_skip(row: &Row, on_ring: bool) -> bool {
+    let is = |part: &str| row.name.contains(part);
+    SINCE
+        .iter()
+        .any(|&(part, version)| is(part) && kernel_is_before(version))
+        || on_ring && (is("read-only key") || is("private file") && kernel_is_before((6, 5)))
+        || (on_ring || !in_guest()) && GUEST_ONLY.into_iter().any(is)
+}
+
+fn is_right(row: &Row, watch: &str, on_ring: bool) -> bool {
+    let unreported = watch == "manual unreported";
+    match &row.verdict {
+        Verdict::Fresh if watch == "none" => (row.cached, row.hits) == (false, 0),
+        // This shows that each such case does replace pages, and that the table notices.
+        Verdict::Fresh if unreported => row.effect != Effect::Replaces,
+        Verdict::Fresh if watch == "module" && row.effect == Effect::Keeps => {
+            (row.hits, row.registrations) == (2, 1)
+        }
+        Verdict::Fresh => {
+            row.cached && row.hits > 0
+                || watch.starts_with("uffd") && !row.name.starts_with("private:")
+        }
+        Verdict::Stale(_) => unreported && row.effect != Effect::Keeps,
+        Verdict::Exception(_) => {
+            let documented = ["MADV_GUARD_INSTALL", "grows over the hole"];
+            watch == "uffd unprobed" && row.name.contains("SHM_REMAP")
+                || watch.starts_with("uffd")
+                    && documented.iter().any(|part| row.name.contains(part))
+        }
+        Verdict::Skipped(_) => may_skip(row, on_ring),
+        Verdict::Failed(_) => false,
+    }
+}
+
+fn check(watch: &str, device: Option<&str>) -> Report {
+    let mut config = Config::default();
+    config
+        .set("watch", watch.split(' ').next().unwrap())
+        .unwrap();
+    let report = selftest::run(&Options {
+        watch: config.watch,
+        device: device.map(String::from),
+        uffd_probe: Some(watch != "uffd unprobed"),
+        invalidate: watch != "manual unreported",
+        disturb_the_node: in_guest() && device.is_some(),
+        ..Options::default()
+    });
+    let report = report.unwrap();
+    println!("{} ({watch})", report.summary());
+    let wrong = report
+        .rows
+        .iter()
+        .filter(|row| !is_right(row, watch, device.is_none()));
+    let wrong: Vec<_> = wrong.map(Row::to_string).collect();
+    assert!(
+        wrong.is_empty(),
+        "wrong under {watch}:\n{}",
+        wrong.join("\n")
+    );
+    assert_eq!(report.passed(), watch != "manual unreported");
+    report
+}
+
+isolated! {
+    fn on_io_uring(watch in if in_guest() { &WATCHES[..2] } else { &WATCHES[..] }) {
+        check(watch, None);
+    }
+
+    #[ignore = "skipped: needs the guest (tools/guest-tests)"]
+    fn on_soft_roce(watch in WATCHES) {
+        check(watch, Some("rxe0"));
+    }
+
+    fn a_report_survives_json_and_bad_options_are_named() {
+        let options = Options { watch: Some(Watch::Manual), only: " MemFD: ftruncate".into(), ..Options::default() };
+        let report = selftest::run(&options).unwrap();
+        assert_eq!(report.rows.len(), 2);
+        let copy: Report = serde_json::from_str(&serde_json::to_string(&report).unwrap()).unwrap();
+        assert_eq!(copy.to_string(), report.to_string());
+
+        let error = |options| selftest::run(&options).unwrap_err().to_string();
+        assert!(error(Options { only: "no such".into(), ..Options::default() }).contains("\"no such\""));
+        let no_device = error(Options { device: Some("absent0".into()), ..options });
+        assert!(no_device.starts_with("cannot run the self-test"), "{no_device}");
+    }
+}

@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# The table of memory changes on Soft-RoCE, and leases under fire, with the module.
+. tests/guest/lib.sh
+
+# Some changes need a real file system, swap, or KSM at work.
+scratch=$(mktemp -d)
+disk=$scratch/disk
+restore() {
+	echo 0 >/sys/kernel/mm/ksm/run
+	swapoff "$disk/swap" || true
+	umount "$disk" || true
+}
+trap restore EXIT
+modprobe -a loop crc32c_generic ext4
+truncate -s 48M "$scratch/image"
+mkfs.ext4 -q -b "$(getconf PAGESIZE)" -O ^has_journal "$scratch/image"
+mkdir "$disk"
+mount -o loop "$scratch/image" "$disk"
+chmod 1777 "$scratch" "$disk"
+fallocate -l 16M "$disk/swap"
+chmod 600 "$disk/swap"
+mkswap -q "$disk/swap"
+swapon "$disk/swap"
+echo 1 >/sys/kernel/mm/ksm/run
+
+TMPDIR=$disk cargo_test changes --include-ignored --nocapture --test-threads 1 table::on_
