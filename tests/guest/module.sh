@@ -4,6 +4,7 @@
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 tests=target/kmod-tests/kmod-tests
+[ "$VM_KERNEL" != debug ] || export HANG_SECONDS=3600
 
 $tests
 

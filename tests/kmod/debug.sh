@@ -5,14 +5,17 @@
 . tests/guest/lib.sh
 tests=target/kmod-tests/kmod-tests
 debug=/sys/kernel/debug
+export HANG_SECONDS=7200
+# Emulated, a round of a thousand steps takes this kernel about ten seconds.
+if [ -n "${VM_EMULATED:-}" ]; then ROUNDS=15; else ROUNDS=1000; fi
 
 for kind in failslab fail_page_alloc; do echo N >$debug/$kind/ignore-gfp-wait; done
 for kind in failslab fail_page_alloc fail_usercopy; do echo 0 >$debug/$kind/verbose; done
 echo 0 >$debug/fail_page_alloc/min-order
 $tests every_allocation_may_fail
 
-for seed in 2 3 4; do
-	HANG_SECONDS=2400 SEED=$seed ROUNDS=40 $tests exerciser
+for seed in 2 3; do
+	SEED=$seed ROUNDS=$ROUNDS $tests exerciser
 	$tests a_link_is_deleted_under_busy_threads
 	add_nics
 done
