@@ -33,6 +33,8 @@ mod classify;
 mod driver;
 mod ipc;
 mod kind;
+#[cfg(doctest)]
+mod misuse;
 mod pointer;
 mod process;
 mod topology;
