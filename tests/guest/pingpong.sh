@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # pinfold pingpong on Soft-RoCE. It fails by itself if any byte arrives wrong.
+# host: tests/drivers/build "$BIN/drivers"
 . tests/guest/lib.sh
 
 out=$(mktemp -d)
@@ -27,6 +28,11 @@ pingpong --connect 127.0.0.1 --nics rxe0,rxe2,rxe3 --sizes 4K --rounds 3 --json 
 wait $!
 for end in client server; do
 	expect $end 'all(.client, .server; [.nics[].region_registrations] == [1, 0, 1, 1])'
+done
+
+for memory in cuda:0 ze hip; do
+	LD_LIBRARY_PATH=$BIN/drivers pingpong --memory $memory --sizes 5000 --rounds 2 --json >"$out/$memory"
+	expect $memory 'all(.client, .server; .staged and .verified_messages == 15 and (.notes[0] | test("dma-buf")))'
 done
 
 # A server that is killed in mid-run ends its client, long before the time-out.

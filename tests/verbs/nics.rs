@@ -3,11 +3,10 @@
 use std::process::Command;
 
 use pinfold::cli::loopback::{Device, Loopback};
-use pinfold::{
-    Config, Descriptor, DescriptorTable, ErrorKind, NicOptions, PreregisterOptions, Watch,
-};
+use pinfold::{Config, Descriptor, DescriptorTable, NicOptions, PreregisterOptions, Watch};
 
 use crate::double::on_double;
+use crate::shared::eventually;
 use crate::support::{Memory, PAGES, REMOTE, Rig, assert_refused};
 
 /// Checks that the path is the one that the script set up.
@@ -193,18 +192,33 @@ fn removal_under_live_leases_fails_one_nic_alone() {
     let lease = held.acquire(&rig.domain, rig.nics[3], REMOTE).unwrap();
     let survivor = lease.keys_for(rig.nics[0]).unwrap();
     drop(idle.acquire(&rig.domain, rig.nics[3], REMOTE).unwrap());
-    // Soft-RoCE's removal waits for the queues that user space has mapped.
-    drop(rig.wires.pop());
 
-    let mut rdma = Command::new("rdma")
+    // Soft-RoCE cannot cut off an open context. Its removal tells the module, takes the device
+    // file away, and then waits for the context to be closed.
+    let files = || {
+        std::fs::read_dir("/sys/class/infiniband_verbs")
+            .unwrap()
+            .count()
+    };
+    let before = files();
+    let mut deletion = Command::new("rdma")
         .args(["link", "delete", "rxe3"])
         .spawn()
         .unwrap();
-    assert!(rdma.wait().unwrap().success());
+    eventually("the device file went", || files() < before);
 
-    let error = fresh.acquire(&rig.domain, rig.nics[3], REMOTE).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
-    assert!(rig.domain.nic_info(rig.nics[3]).is_err());
+    if rig.domain.registers_in_kernel(rig.nics[3]).unwrap() {
+        assert_refused(
+            fresh.acquire(&rig.domain, rig.nics[3], REMOTE),
+            libc::ENODEV,
+            "use another NIC",
+        );
+    }
+    assert_refused(
+        rig.domain.add_device("rxe3", &NicOptions::default()),
+        libc::ENODEV,
+        "rxe0, rxe1, rxe2",
+    );
     rig.prove(0, &held, survivor.rkey);
     rig.prove(1, &held, lease.keys_for(rig.nics[1]).unwrap().rkey);
     for memory in [&idle, &fresh] {
@@ -212,6 +226,6 @@ fn removal_under_live_leases_fails_one_nic_alone() {
         rig.prove(2, memory, lease.keys().rkey);
     }
     drop(lease);
-    rig.wires.clear();
-    rig.domain.close().unwrap();
+    drop(rig);
+    assert!(deletion.wait().unwrap().success());
 }

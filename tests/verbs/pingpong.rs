@@ -20,9 +20,11 @@ fn pingpong(devices: &str, arguments: &str) -> Command {
 }
 
 fn report(devices: &str, arguments: &str) -> Value {
-    let output = pingpong(devices, &format!("{SMALL} {arguments}"))
-        .output()
-        .unwrap();
+    report_of(&mut pingpong(devices, &format!("{SMALL} {arguments}")))
+}
+
+fn report_of(command: &mut Command) -> Value {
+    let output = command.output().unwrap();
     assert!(
         output.status.success(),
         "{}",
@@ -85,6 +87,32 @@ fn on_demand_keys_stand_in_for_the_cache_where_a_nic_has_them() {
             report["client"]["notes"],
             json!(["using the cache, since b has no on-demand paging"])
         );
+    }
+}
+
+#[test]
+fn device_memory_goes_direct_where_the_nic_reaches_it() {
+    let drivers = concat!(env!("CARGO_TARGET_TMPDIR"), "/pingpong-drivers");
+    let mut build = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/drivers/build"));
+    assert!(build.arg(drivers).status().unwrap().success());
+    let libraries = format!("{drivers}:{}", double::LIBRARY.parent().unwrap().display());
+    for memory in ["cuda:1", "ze:0", "hip:0"] {
+        // Device memory never pages on demand, but the host buffer that stands in for it may.
+        for (nic, staged, path) in [("near", false, "ibv_reg_mr"), ("far", true, "on-demand")] {
+            let arguments = format!("{SMALL} --nics {nic} --memory {memory} --odp prefer");
+            let mut command = pingpong("near,dmabuf=1,odp=1,rc=0x3f far,odp=1,rc=0x3f", &arguments);
+            let report = report_of(command.env("LD_LIBRARY_PATH", &libraries));
+            let client = &report["client"];
+            assert_eq!(
+                (&client["memory"], &client["staged"]),
+                (&json!(memory), &json!(staged))
+            );
+            assert_eq!(client["nics"][usize::from(!staged)]["path"], path);
+            assert_eq!(
+                column(&report["rows"], "/uncached/misses"),
+                json!([16, 16, 16])
+            );
+        }
     }
 }
 

@@ -80,7 +80,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t len, int access)
 
 struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len, uint64_t iova, int fd, int access)
 {
-	struct mr wanted = { .iova = iova, .access = access, .offset = offset };
+	struct mr wanted = { .iova = iova, .access = access };
 	struct ibv_mr *mr;
 	struct stat file;
 
@@ -88,6 +88,8 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t len,
 		return refuse(EOPNOTSUPP);
 	if (fstat(fd, &file))
 		return refuse(EBADF);
+	/* The test GPU drivers mark where a buffer starts in its file by the file's position. */
+	wanted.offset = offset += lseek(fd, 0, SEEK_CUR);
 	if ((offset ^ iova) % getpagesize() || offset + len > (uint64_t)file.st_size)
 		return refuse(EINVAL);
 	wanted.mapping = mmap(NULL, offset + len, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
