@@ -97,6 +97,7 @@ impl CompletionQueue {
     ) -> Result<Completion> {
         /// After this many empty polls, leave the core to a software NIC or a peer that shares it.
         const SPINS: u32 = 64;
+        const NAP: Duration = Duration::from_millis(1);
         const INTERVAL: Duration = Duration::from_millis(100);
         let (mut started, mut next_question) = (None, INTERVAL);
         loop {
@@ -115,7 +116,11 @@ impl CompletionQueue {
                 interrupt()?;
                 next_question = waited + INTERVAL;
             }
-            std::thread::yield_now();
+            // Sleeping lengthens a long wait by a few percent, and frees the core for what it awaits.
+            match waited < NAP {
+                true => std::thread::yield_now(),
+                false => std::thread::sleep(NAP.min(waited / 32)),
+            }
         }
     }
 
