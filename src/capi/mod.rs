@@ -8,6 +8,7 @@
 mod boundary;
 mod descriptor;
 mod domain;
+mod hmem;
 mod lease;
 mod log;
 mod nics;

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use super::{BasePtr, DevicePtr, HostPtr, Place};
+use super::{BasePtr, DevicePtr, HostPtr, PeerPtr, Place};
 use crate::{Error, ErrorKind, Result};
 
 bitflags::bitflags! {
@@ -28,7 +28,8 @@ pub struct AllocationInfo {
     pub device: u32,
     /// Its first address.
     pub base: usize,
-    /// Its length in bytes.
+    /// Its length in bytes. Zero means that the driver does not tell, which only host-pinned and
+    /// managed memory may say.
     pub len: usize,
     /// Differs from that of every earlier allocation or mapping at the same address.
     pub id: u64,
@@ -90,6 +91,7 @@ impl DmaBuf {
 /// Methods run on any thread, several at once, and must leave the thread's current device as they
 /// found it. All but `init` may be called without `init`, whenever `is_active` is true. Arguments
 /// arrive checked: devices exist, ranges are not empty, and pointers are of this kind or the host's.
+/// `open_ipc`, `ipc_is_live` and `close_ipc` run under a lock, and must not call this module.
 ///
 /// # Safety
 /// What `allocate`, `query` and `open_ipc` say must be true. `copy` and `fill` must touch only the
@@ -198,7 +200,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
     ///
     /// # Safety
     /// Nothing uses the mapping afterwards.
-    unsafe fn close_ipc(&self, _mapping: super::PeerPtr<'_>) -> Result<()> {
+    unsafe fn close_ipc(&self, _mapping: PeerPtr<'_>) -> Result<()> {
         Err(lacks(self.name(), "IPC"))
     }
 }

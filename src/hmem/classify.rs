@@ -28,7 +28,9 @@ pub fn classify(addr: usize) -> Result<AddressInfo> {
         kind: found.map_or(Kind::System, |(kind, _)| kind),
         device: found.map_or(0, |(_, info)| info.device),
         flags: found.map_or(Flags::empty(), |(_, info)| info.flags),
-        allocation: found.map(|(_, info)| info.base..info.end()),
+        allocation: found
+            .map(|(_, info)| info.base..info.end())
+            .filter(|range| !range.is_empty()),
     })
 }
 

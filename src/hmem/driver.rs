@@ -1,7 +1,7 @@
 //! An initialised driver, and what it hands out.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::process::PerProcess;
 use super::{
@@ -10,8 +10,13 @@ use super::{
 use crate::sys::gpu::Generation;
 use crate::{Error, ErrorKind, Result};
 
-/// How many times each kind is open. The lock orders `init` against `cleanup`.
-static OPEN: PerProcess<HashMap<Kind, usize>> = PerProcess::new();
+/// Gives `work` the count of a kind's open drivers, under a lock that orders `init` against
+/// `cleanup`. Each kind has its own, so that a user's kind can be built on another.
+fn with_count<T>(kind: Kind, work: impl FnOnce(&mut usize) -> T) -> T {
+    static COUNTS: PerProcess<HashMap<Kind, Arc<Mutex<usize>>>> = PerProcess::new();
+    let count = Arc::clone(COUNTS.lock().entry(kind).or_default());
+    work(&mut count.lock().unwrap_or_else(PoisonError::into_inner))
+}
 
 /// One kind's driver, initialised. It is cleaned up when the last `Driver`, and the last thing that
 /// one handed out, is dropped; the application's own use of the driver is not disturbed.
@@ -27,12 +32,13 @@ struct Open {
 impl Driver {
     /// Loads and initialises a driver. An absent one is [`ErrorKind::Unavailable`].
     pub fn open(kind: Kind) -> Result<Self> {
-        let mut open = OPEN.lock();
-        let count = open.entry(kind).or_default();
-        if *count == 0 {
-            kind.backend().init()?;
-        }
-        *count += 1;
+        with_count(kind, |count| -> Result<()> {
+            if *count == 0 {
+                kind.backend().init()?;
+            }
+            *count += 1;
+            Ok(())
+        })?;
         let generation = Generation::now();
         Ok(Self(Arc::new(Open { kind, generation })))
     }
@@ -136,13 +142,13 @@ impl Drop for Open {
         if self.generation != Generation::now() {
             return;
         }
-        let mut open = OPEN.lock();
-        let count = open.entry(self.kind).or_insert(1);
-        *count -= 1;
-        if *count == 0 {
-            ipc::close_idle_of(self.kind);
-            self.kind.backend().cleanup();
-        }
+        with_count(self.kind, |count| {
+            *count -= 1;
+            if *count == 0 {
+                ipc::close_idle_of(self.kind);
+                self.kind.backend().cleanup();
+            }
+        });
     }
 }
 

@@ -36,7 +36,7 @@ mod kind;
 #[cfg(doctest)]
 mod misuse;
 mod pointer;
-mod process;
+pub(crate) mod process;
 mod topology;
 mod transfer;
 

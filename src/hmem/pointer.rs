@@ -194,6 +194,11 @@ impl<'a> BasePtr<'a> {
         }
     }
 
+    /// Whether the two are one allocation, however its length was rounded.
+    pub(crate) fn same_as(&self, other: &BasePtr<'_>) -> bool {
+        (self.whole.addr(), self.id) == (other.whole.addr(), other.id)
+    }
+
     /// The whole allocation, which gives its address and size.
     pub fn ptr(&self) -> DevicePtr<'a> {
         self.whole

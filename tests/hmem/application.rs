@@ -37,7 +37,7 @@ impl Application {
                 unsafe { Library::open(Some(*name), RTLD_NOW | libc::RTLD_NODELETE | flags) }.ok()
             })
         };
-        let library = open(libc::RTLD_NOLOAD).or_else(|| open(0)).unwrap();
+        let library = open(libc::RTLD_NOLOAD).or_else(|| open(0))?;
         Some(Self {
             kind,
             library,

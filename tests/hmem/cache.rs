@@ -146,7 +146,7 @@ fn any_miss_sweeps_freed_memory() {
             Some(0),
             "the registration should hold it"
         );
-        let host = vec![0_u8; 100];
+        let host = [0_u8; 100];
         let lease = rig.acquire(host.as_ptr() as usize, 100).unwrap();
         assert_eq!(
             (rig.region(&lease).kind, rig.registered()),
@@ -359,5 +359,20 @@ fn threads_that_allocate_acquire_and_free_never_get_a_stale_key() {
             }
         });
         eventually(|| rig.registered() == 0);
+    });
+}
+
+#[test]
+fn freeing_a_neighbour_leaves_an_entry_alone() {
+    on_kinds(DEVICE_KINDS, |subject| {
+        let rig = Rig::new();
+        let [first, second, third] = [(); 3].map(|()| subject.driver.allocate(0, 2 * MIB).unwrap());
+        let keys =
+            |buffer: &hmem::Allocation| prove(subject, &rig, buffer.ptr().addr(), 2 * MIB).keys();
+        let before = [&first, &second, &third].map(keys);
+        drop(second);
+        let again = subject.driver.allocate(0, 2 * MIB).unwrap();
+        assert!(!before.contains(&keys(&again)));
+        assert_eq!([keys(&first), keys(&third)], [before[0], before[2]]);
     });
 }

@@ -112,6 +112,19 @@ pub fn on_test_drivers(settings: &[(&str, &str)], test: impl FnOnce(Kind)) {
     }
 }
 
+/// Runs `test` on the vendors' own libraries, with nothing loaded or initialised for it.
+pub fn on_vendors_libraries(test: impl FnOnce(Kind)) {
+    match assigned() {
+        Some(kind) => test(kind),
+        None => {
+            for kind in ["cuda", "ze", "hip"] {
+                let outcome = run(Target(kind, None), &[]).unwrap();
+                tell(&format!("{kind}: {outcome}"));
+            }
+        }
+    }
+}
+
 /// What a test runs on.
 pub struct Subject {
     pub kind: Kind,

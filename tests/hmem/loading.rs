@@ -67,6 +67,25 @@ fn no_driver_is_loaded_or_initialised_until_the_application_does_it() {
 }
 
 #[test]
+fn the_vendors_own_libraries_stay_uninitialised_too() {
+    on_vendors_libraries(|kind| {
+        let Some(linked) = Application::load(kind) else {
+            return note("skipped on the vendor's library: it is not installed");
+        };
+        use_host_memory();
+        let mut answer = 0_u64;
+        let answer = &raw mut answer as usize;
+        let (status, uninitialised) = match kind {
+            Kind::Cuda => (linked.status("cuDeviceGetCount", &[answer]), 3),
+            Kind::Ze => (linked.status("zeDriverGet", &[answer]), 0x7800_0001),
+            _ => (linked.status("hsa_system_get_info", &[0, answer]), 0x100b),
+        };
+        assert_eq!(status, uninitialised);
+        note("the vendor's library was linked, and stayed uninitialised");
+    });
+}
+
+#[test]
 fn a_driver_with_no_device_is_not_available() {
     on_test_drivers(&[("TEST_DRIVER_DEVICES", "0")], |kind| {
         refused(Driver::open(kind), libc::ENODEV, "not available");

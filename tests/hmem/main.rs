@@ -7,10 +7,12 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod application;
+mod c_abi;
 mod cache;
 mod harness;
 mod ipc;
 mod loading;
+mod misuse;
 mod nic;
 mod operations;
 mod own_kind;

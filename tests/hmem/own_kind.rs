@@ -29,6 +29,11 @@ unsafe impl Backend for Toy {
         "toy"
     }
 
+    /// A kind may be built on another.
+    fn init(&self) -> Result<()> {
+        Driver::open(Kind::System).map(drop)
+    }
+
     fn device_count(&self) -> Result<u32> {
         Ok(1)
     }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::Library;
 
-use super::vendor::{Vendor, failed, one_chunk_only, symbol, text, too_old, unavailable};
+use super::vendor::{Vendor, failed, not_started, one_chunk_only, symbol, text, too_old};
 use crate::Result;
 use crate::hmem::backend::lacks;
 use crate::hmem::{
@@ -153,7 +153,7 @@ unsafe impl Backend for Hip {
         DRIVER.start(|api| {
             call!(api, hipInit(0))
                 .and_then(|()| call!(api, hipGetDeviceCount(&mut 0)))
-                .map_err(unavailable)
+                .map_err(not_started)
         })
     }
 
@@ -220,7 +220,7 @@ unsafe impl Backend for Hip {
         let mut base = base.expose_provenance();
         if flags != Flags::CHUNK && !(base..base + len).contains(&addr) {
             // Registered host memory answers, if at all, with its address on the device.
-            (base, len) = (addr, 1);
+            (base, len) = (addr, 0);
         } else if range.is_err() {
             // Reserved, but not mapped.
             return Ok(None);

@@ -134,6 +134,13 @@ pub(super) fn unavailable(why: impl Display) -> Error {
     Error::new(ErrorKind::Unavailable, libc::ENODEV, cause)
 }
 
+/// Whatever stops a library from initialising, it means the same to a caller.
+pub(super) fn not_started(error: Error) -> Error {
+    let text = error.to_string();
+    unavailable(text.split_once(':').map_or(&*text, |(cause, _errno)| cause))
+        .remedy("check that the machine has such a GPU, and that this user may open it")
+}
+
 /// The error of a driver's call, with the `errno` nearest to its status.
 pub(super) fn failed(call: &str, status: impl Display, errno: i32) -> Error {
     let kind = match errno {

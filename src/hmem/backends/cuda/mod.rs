@@ -11,7 +11,7 @@ use cudarc::driver::sys::{
 };
 
 use self::api::{Current, DRIVER, call};
-use super::vendor::{failed, text, unavailable};
+use super::vendor::{failed, not_started, text};
 use crate::hmem::backend::lacks;
 use crate::hmem::{
     AllocationInfo, Backend, BasePtr, DeviceInfo, DevicePtr, DmaBuf, Flags, HostPtr, PeerPtr,
@@ -101,7 +101,7 @@ unsafe impl Backend for Cuda {
     }
 
     fn init(&self) -> Result<()> {
-        DRIVER.start(|_| call!(cuInit(0)).map_err(unavailable))
+        DRIVER.start(|_| call!(cuInit(0)).map_err(not_started))
     }
 
     fn cleanup(&self) {

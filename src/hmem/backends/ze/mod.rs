@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
 
 use self::api::{LOADER, Session, call, check, list, typed};
-use super::vendor::{measure, one_chunk_only, text, unavailable};
+use super::vendor::{measure, not_started, one_chunk_only, text};
 use crate::hmem::backend::lacks;
 use crate::hmem::ipc::peer_file::PeerFile;
 use crate::hmem::{
@@ -96,7 +96,7 @@ unsafe impl Backend for Ze {
     }
 
     fn init(&self) -> Result<()> {
-        LOADER.start(|api| call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY)).map_err(unavailable))?;
+        LOADER.start(|api| call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY)).map_err(not_started))?;
         Session::get().map(drop)
     }
 
@@ -184,7 +184,7 @@ unsafe impl Backend for Ze {
             api,
             zeMemGetAddressRange(context, pointer(addr), &mut base, &mut len)
         ) {
-            Err(_) if flags == Flags::HOST_PINNED => (base, len) = (pointer(addr), 1),
+            Err(_) if flags == Flags::HOST_PINNED => (base, len) = (pointer(addr), 0),
             result => result?,
         }
         let owns = |gpu: &api::Gpu| gpu.handle == device || gpu.tiles.contains(&device);

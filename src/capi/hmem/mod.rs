@@ -1,0 +1,45 @@
+//! Host and device memory. C has only addresses, so each call finds out what it was given.
+
+mod devices;
+mod ipc;
+mod memory;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use crate::hmem::process::PerProcess;
+use crate::hmem::{Allocation, Driver, HostRegistration, Kind, PeerMapping};
+use crate::{Error, Result};
+
+/// What C callers hold. Take a thing out before dropping it, since that calls a driver.
+static HELD: PerProcess<Held> = PerProcess::new();
+
+#[derive(Default)]
+struct Held {
+    /// One for each `pinfold_hmem_init`.
+    drivers: HashMap<Kind, Vec<Driver>>,
+    allocations: HashMap<usize, Allocation>,
+    registrations: HashMap<(Kind, usize), Registered>,
+    /// One for each `pinfold_ipc_open` that gave the address.
+    mappings: BTreeMap<usize, Vec<Arc<PeerMapping>>>,
+}
+
+struct Registered(#[expect(dead_code, reason = "held for its drop")] HostRegistration<'static>);
+
+// SAFETY: the memory is never touched through it, and any thread may unregister it.
+unsafe impl Send for Registered {}
+
+fn driver(kind: Kind) -> Result<Driver> {
+    let held = HELD.lock();
+    let driver = held.drivers.get(&kind).and_then(|open| open.last());
+    driver.cloned().ok_or_else(|| not_initialised(kind))
+}
+
+fn raw_driver(kind: u32) -> Result<Driver> {
+    driver(Kind::from_raw(kind)?)
+}
+
+fn not_initialised(kind: Kind) -> Error {
+    Error::invalid(format!("{kind} memory is not initialised"))
+        .remedy("call pinfold_hmem_init first")
+}
