@@ -11,6 +11,20 @@ use clap_mangen::roff::{Roff, roman};
 use super::{Cli, output};
 use crate::{Error, Result};
 
+/// The end of `pinfold --help`.
+pub(super) const OVERVIEW: &str = "Examples:
+  pinfold doctor               what will work on this node, and how to mend the rest
+  pinfold pingpong             move verified bytes, with and without the cache
+  pinfold stat --live          the hits and misses of running jobs
+  pinfold help doctor          more on one subcommand
+
+Environment:
+  PINFOLD_WATCH                auto, module, uffd, manual or none
+  PINFOLD_MAX_BYTES            evict idle regions past this size, such as 8G, or unlimited
+  PINFOLD_MAX_REGIONS          evict idle regions past this count, or unlimited
+  PINFOLD_STATS                1 prints the counters at exit
+  These and the other PINFOLD_* settings apply to every program that uses the library.";
+
 /// Print a script that completes this command in a shell.
 #[derive(Args)]
 #[command(after_help = "Examples:

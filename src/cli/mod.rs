@@ -1,10 +1,12 @@
 //! The `pinfold` command.
 
+mod doctor;
 pub mod loopback;
 mod manual;
 mod output;
 mod pingpong;
 pub mod selftest;
+mod stat;
 
 use std::process::ExitCode;
 
@@ -13,6 +15,7 @@ use clap::{Parser, Subcommand};
 /// A memory-registration cache for RDMA.
 #[derive(Parser)]
 #[command(name = "pinfold", version, arg_required_else_help = true)]
+#[command(after_help = manual::OVERVIEW)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,14 +24,19 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Pingpong(pingpong::Options),
+    Doctor(doctor::Options),
+    Stat(stat::Options),
     Completions(manual::Completions),
     Manual(manual::Manual),
 }
 
 /// Runs the command on the process's arguments. It exits with 1 on failure, and 2 on bad usage.
 pub fn main() -> ExitCode {
+    output::show_warnings();
     let outcome = match Cli::parse().command {
         Command::Pingpong(options) => pingpong::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(options) => doctor::run(&options),
+        Command::Stat(options) => stat::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Completions(options) => options.run().map(|()| ExitCode::SUCCESS),
         Command::Manual(options) => options.run().map(|()| ExitCode::SUCCESS),
     };

@@ -38,6 +38,8 @@ pub struct Config {
     pub uffd_probe: Option<bool>,
     /// How often regions of freed device memory are looked for. Default: 250 ms.
     pub sweep_interval: Option<Duration>,
+    /// Whether the counters go to standard error at close, or else at exit. Default: false.
+    pub stats: Option<bool>,
 }
 
 /// A [`Config`] with nothing left open.
@@ -47,6 +49,7 @@ pub(crate) struct Resolved {
     pub(crate) kernel_registration: bool,
     pub(crate) uffd_probe: bool,
     pub(crate) sweep_interval: Duration,
+    pub(crate) stats: bool,
 }
 
 impl Config {
@@ -78,6 +81,7 @@ impl Config {
                 .sweep_interval
                 .or(environment.sweep_interval)
                 .unwrap_or(DEFAULT_SWEEP_INTERVAL),
+            stats: self.stats.or(environment.stats).unwrap_or(false),
         })
     }
 }

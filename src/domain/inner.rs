@@ -74,6 +74,9 @@ pub(crate) struct Inner {
     pub(super) nics: Nics,
     pub(super) mourners: Mourners,
     pub(super) counters: Counters,
+    /// How many domains the process opened before this one.
+    pub(super) number: u64,
+    pub(super) owes_summary: AtomicBool,
     pub(super) handles: AtomicUsize,
     pub(super) reaper: Mutex<Option<JoinHandle<()>>>,
     pub(super) devices: Devices,

@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 use std::{io, ptr, thread};
 
-use super::Config;
+use super::board::Board;
 use super::inner::{Inner, Locked, RECHECK, in_callback};
+use super::{Config, summary};
 use crate::cache::{Cache, Slot, SlotPool};
 use crate::error::errno_of;
 use crate::nic::verbs::Pd;
@@ -22,6 +23,7 @@ use crate::{Error, ErrorKind, Result};
 struct Process {
     /// Keeps each domain until it is closed and its last lease is released.
     domains: Mutex<Vec<Arc<Inner>>>,
+    opened: AtomicU64,
     slots: SlotPool,
 }
 
@@ -82,7 +84,12 @@ impl Inner {
         let original = Table::<AtomicUsize>::sparse(1).map_err(out_of_resources)?;
         original[0].store(1, Relaxed);
 
+        if settings.stats {
+            summary::print_at_exit();
+        }
         let inner = Arc::new_cyclic(|this| Self {
+            number: process.opened.fetch_add(1, Relaxed),
+            owes_summary: AtomicBool::new(settings.stats),
             cache,
             watcher,
             inbox,
@@ -100,8 +107,9 @@ impl Inner {
             dmabufs: Default::default(),
             region_keys: Mutex::default(),
         });
+        let board = Board::new(inner.number, inner.inbox.bell());
         let reaped = Arc::clone(&inner);
-        let reaper = spawn_quiet("pinfold-reaper", move || reaped.reap_until_closed());
+        let reaper = spawn_quiet("pinfold-reaper", move || reaped.reap_until_closed(board));
         *lock(&inner.reaper) = Some(reaper.map_err(out_of_resources)?);
         lock(&process.domains).push(Arc::clone(&inner));
         Ok(inner)
@@ -156,6 +164,7 @@ impl Inner {
     }
 
     pub(super) fn shut_down(&self) {
+        self.print_summary();
         self.closed.store(true, SeqCst);
         self.inbox.ring();
         let reaper = lock(&self.reaper).take();

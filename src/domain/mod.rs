@@ -1,6 +1,7 @@
 //! The front door: NICs, leases, configuration and counters.
 
 mod acquire;
+pub(crate) mod board;
 mod config;
 mod descriptor;
 mod discovery;
@@ -16,8 +17,9 @@ mod odp;
 mod preregister;
 mod reaper;
 mod record;
-mod settings;
+pub(crate) mod settings;
 mod stats;
+mod summary;
 mod truth;
 
 use std::fmt;

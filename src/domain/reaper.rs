@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Inner;
+use super::board::{ASK, Board};
 use super::inner::Locked;
 use super::record::Backing;
 use crate::cache::{Phase, RegionId};
@@ -64,7 +65,7 @@ impl Devices {
 }
 
 impl Inner {
-    pub(super) fn reap_until_closed(&self) {
+    pub(super) fn reap_until_closed(&self, mut board: Option<Board>) {
         let mut swept = Instant::now();
         let interval = self.settings.sweep_interval;
         while !self.closed.load(SeqCst) {
@@ -85,8 +86,11 @@ impl Inner {
                 false => PollTimeout::NONE,
             };
             let _ = poll(&mut sources, timeout);
-            self.inbox.answer();
+            let asked = self.inbox.answer().contains(&ASK);
             self.reap();
+            if let (true, Some(board)) = (asked, &mut board) {
+                board.post(self);
+            }
             if swept.elapsed() >= interval {
                 swept = Instant::now();
                 self.sweep_devices(usize::MAX);

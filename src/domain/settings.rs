@@ -1,5 +1,7 @@
 //! Settings as people type them.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use super::Config;
@@ -34,6 +36,9 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("SWEEP_INTERVAL", |config, text| {
         store(&mut config.sweep_interval, duration(text))
     }),
+    ("STATS", |config, text| {
+        store(&mut config.stats, switch(text))
+    }),
 ];
 
 impl Config {
@@ -56,19 +61,32 @@ impl Config {
 
     pub(crate) fn from_environment() -> Result<Self> {
         let mut config = Self::default();
-        for (name, value) in std::env::vars_os() {
+        for (name, value) in variables() {
             let name = name.to_string_lossy();
-            if !name.to_ascii_uppercase().starts_with(PREFIX) {
-                continue;
-            }
-            if nearest_setting(&name).1 > TYPO_DISTANCE {
+            if is_foreign(&name) {
                 log::warn!("ignoring a variable: {}", unknown(&name));
             } else {
-                config.set(&name, &value.to_string_lossy())?;
+                config.set(&name, &value)?;
             }
         }
         Ok(config)
     }
+}
+
+/// The environment's `PINFOLD_*` variables, in any letter case.
+pub(crate) fn variables() -> impl Iterator<Item = (OsString, String)> {
+    std::env::vars_os()
+        .filter(|(name, _)| {
+            name.to_ascii_uppercase()
+                .as_bytes()
+                .starts_with(PREFIX.as_bytes())
+        })
+        .map(|(name, value)| (name, value.to_string_lossy().into_owned()))
+}
+
+/// Whether a name is too unlike every setting to be a typing mistake.
+pub(crate) fn is_foreign(name: &str) -> bool {
+    nearest_setting(name).1 > TYPO_DISTANCE
 }
 
 fn bare_name(name: &str) -> String {
@@ -144,7 +162,7 @@ fn count(text: &str) -> Result<u64, String> {
     parsed.ok_or_else(|| "use a whole number such as 4096 or 100k".into())
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     let parsed = humantime::parse_duration(text)
         .ok()
         .filter(|time| !time.is_zero());

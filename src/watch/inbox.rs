@@ -125,9 +125,11 @@ impl Inbox {
         self.bell.0.as_fd()
     }
 
-    /// Silences the bell, ahead of doing what it rang for.
-    pub(crate) fn answer(&self) {
-        let _ = unistd::read(&self.bell.0, &mut [0; 256]);
+    /// Silences the bell, ahead of doing what it rang for. Gives the bytes that rang it.
+    pub(crate) fn answer(&self) -> [u8; 256] {
+        let mut rings = [0; 256];
+        let _ = unistd::read(&self.bell.0, &mut rings);
         self.rung.store(false, SeqCst);
+        rings
     }
 }
