@@ -40,12 +40,11 @@ impl Usage {
 
 impl<T> Locked<'_, T> {
     pub(super) fn enqueue(&mut self, id: RegionId) {
-        let mut place = (self.queue.newest, NONE);
-        if self.weight(id).minus(self.limits) != Usage::default() {
-            // It is over a limit all by itself, so evicting others ahead of it would not help.
-            self.take_recency(id);
-            place = (NONE, self.queue.oldest);
-        }
+        let place = match self.can_fit(self.weight(id)) {
+            true => (self.queue.newest, NONE),
+            // Evicting others ahead of it would not help.
+            false => (NONE, self.queue.oldest),
+        };
         self.join(place.0, id);
         self.join(id, place.1);
         self.queue.len += 1;
@@ -77,6 +76,10 @@ impl<T> Locked<'_, T> {
         }
     }
 
+    fn can_fit(&self, usage: Usage) -> bool {
+        usage.minus(self.limits) == Usage::default()
+    }
+
     pub(super) fn is_over(&self, incoming: Usage) -> bool {
         let total = self.usage.combine(incoming, u64::saturating_add);
         total.minus(self.limits) != Usage::default()
@@ -85,7 +88,7 @@ impl<T> Locked<'_, T> {
     /// Evicts idle regions until `incoming` fits under the limits, or none is left.
     pub(crate) fn make_room(&mut self, incoming: Usage) {
         // What cannot fit anyway is no reason to empty the cache: it goes at its release.
-        if self.is_over(incoming) && incoming.minus(self.limits) == Usage::default() {
+        if self.is_over(incoming) && self.can_fit(incoming) {
             self.shrink_to(self.limits.minus(incoming));
         }
     }
@@ -120,11 +123,10 @@ impl<T> Locked<'_, T> {
         } else {
             0
         };
-        let mut chances = self.queue.len;
+        self.note_recent_hits();
         while self.queue.len > 0 && (excess != Usage::default() || victims.len() < batch) {
             let id = self.queue.oldest;
-            if chances > 0 && self.take_recency(id) {
-                chances -= 1;
+            if std::mem::take(&mut self.entry(id).recent) {
                 self.dequeue(id);
                 self.enqueue(id);
             } else {

@@ -5,7 +5,7 @@
 //! - **Chains** are complete. A region is in one, chosen by its level and where it starts.
 //! - **Hints** are quick, and may be wrong. A region covers one or two granule boundaries of its
 //!   level, and has a hint at each. An address lies between two boundaries, so one of two
-//!   neighbouring hints names its region; the low bits of the first say which.
+//!   neighbouring hints names its region; the high bits of the first say which.
 //!
 //! Readers take no lock, so one may miss a region that is being moved. Writers hold the cache's.
 
@@ -14,13 +14,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{io, iter, ptr};
 
 use super::region::Region;
-use crate::sys::platform::{AtomicPtr, AtomicUsize, FIRST_BUCKETS, Table};
+use crate::sys::platform::{AtomicPtr, AtomicU64, AtomicUsize, FIRST_BUCKETS, Table};
 
 pub(super) const MIN_LEVEL: u32 = 8;
 const HINTS_PER_BUCKET: usize = 4;
-/// A hint says, in 32nds, how much of the granule after its boundary the region covers.
-const SHARE_BITS: u32 = 5;
-const SHARE_MASK: usize = align_of::<Region>() - 1;
+/// A hint's low bits are a region's address. The rest are the share of the granule after its
+/// boundary that the region covers, as a binary fraction.
+const ADDRESS_BITS: u32 = 48;
+const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
 /// A lock-free reader gives up on a chain here, in case regions keep moving under it.
 const LONGEST_RACY_WALK: usize = 4096;
 
@@ -28,31 +29,31 @@ type Link = AtomicPtr<Region>;
 
 /// A table that only grows. Its mask is published last, so it never exceeds the table.
 #[derive(Default)]
-struct Published {
-    first: AtomicPtr<Link>,
+struct Published<T> {
+    first: AtomicPtr<T>,
     mask: AtomicUsize,
 }
 
-impl Published {
+impl<T> Published<T> {
     /// The table must last as long as `self`, and be one longer than a power of two.
-    fn publish(&self, table: &Table<Link>) {
+    fn publish(&self, table: &Table<T>) {
         self.first.store(table.as_ptr().cast_mut(), Release);
         self.mask.store(table.len() - 2, Release);
     }
 
-    /// The link for a key, and the one after it.
+    /// The item for a key, and the one after it.
     #[inline(always)]
-    fn pair(&self, key: usize) -> &[Link; 2] {
+    fn pair(&self, key: usize) -> &[T; 2] {
         let position = key & self.mask.load(Acquire);
-        // SAFETY: the table has `mask + 2` links or more, and lasts as long as `self`.
+        // SAFETY: the table has `mask + 2` items or more, and lasts as long as `self`.
         unsafe { &*self.first.load(Acquire).add(position).cast() }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Index {
-    hints: Published,
-    chains: Published,
+    hints: Published<AtomicU64>,
+    chains: Published<Link>,
     /// A bit for each level that has regions.
     levels: AtomicUsize,
 }
@@ -60,7 +61,7 @@ pub(super) struct Index {
 /// The writer's side of an [`Index`], which must not be dropped before it.
 pub(super) struct Tables {
     /// Outgrown ones too, since a reader may still be in them.
-    all: Vec<Table<Link>>,
+    all: Vec<(Table<AtomicU64>, Table<Link>)>,
     buckets: usize,
     regions_at: [u32; usize::BITS as usize],
     len: usize,
@@ -108,12 +109,12 @@ impl Index {
     /// The likeliest region of this level to hold `addr`.
     #[inline(always)]
     pub(super) fn hint(&self, addr: usize, level: u32) -> Option<&Region> {
-        let fine = addr.wrapping_shr(level.wrapping_sub(SHARE_BITS));
-        let [below, above] = self.hints.pair(fine >> SHARE_BITS);
+        // The granule's number is now in the low bits, and the place within it in the high ones.
+        let turned = (addr as u64).rotate_right(level);
+        let [below, above] = self.hints.pair(turned as usize);
         let (below, above) = (below.load(Acquire), above.load(Acquire));
-        let within = fine % (1 << SHARE_BITS) < below.addr() & SHARE_MASK;
-        let hint = std::hint::select_unpredictable(within, below, above);
-        self.follow(hint.map_addr(|bits| bits & !SHARE_MASK))
+        let hint = std::hint::select_unpredictable(turned < below, below, above);
+        self.follow(ptr::with_exposed_provenance_mut((hint & ADDRESS_MASK) as usize))
     }
 
     #[inline]
@@ -203,8 +204,11 @@ impl Index {
         let regions: Vec<_> = self.all(tables.buckets).collect();
         self.hints.publish(&hints);
         self.chains.publish(&chains);
-        tables.all.iter().rev().take(2).for_each(Table::discard);
-        tables.all.extend([hints, chains]);
+        if let Some((hints, chains)) = tables.all.last() {
+            hints.discard();
+            chains.discard();
+        }
+        tables.all.push((hints, chains));
         tables.buckets = buckets;
         for region in regions {
             self.link(region);
@@ -240,7 +244,7 @@ impl Index {
         }
         self.for_hints(region, |link, hint| {
             if link.load(Relaxed) == hint {
-                link.store(ptr::null_mut(), Relaxed);
+                link.store(0, Relaxed);
             }
         });
         self.count(tables, region, -1);
@@ -264,15 +268,17 @@ impl Index {
         level_of(region.range().len())
     }
 
-    fn for_hints(&self, region: &Region, mut apply: impl FnMut(&Link, *mut Region)) {
+    fn for_hints(&self, region: &Region, mut apply: impl FnMut(&AtomicU64, u64)) {
         let range = region.range();
         let level = level_of(range.len());
+        let address = ptr::from_ref(region).expose_provenance() as u64;
+        if address > ADDRESS_MASK {
+            return;
+        }
         for boundary in range.start.div_ceil(1 << level)..=(range.end - 1) >> level {
-            let share =
-                ((range.end - (boundary << level)) >> (level - SHARE_BITS)).min(1 << SHARE_BITS);
-            let hint = ptr::from_ref(region)
-                .cast_mut()
-                .map_addr(|bits| bits | share);
+            let covered = (range.end - (boundary << level)).min(1 << level) as u64;
+            let share = (covered << (u64::BITS - level)).wrapping_sub(1);
+            let hint = share & !ADDRESS_MASK | address;
             apply(&self.hints.pair(boundary)[0], hint);
             // The table's spare last link repeats its first.
             apply(&self.hints.pair(boundary.wrapping_sub(1))[1], hint);

@@ -1,14 +1,15 @@
 //! A lane: all that one thread's hits write.
 
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
 use super::index::MIN_LEVEL;
-use super::ledger::Locked;
+use super::ledger::{Ledger, Locked};
 use super::region::RegionId;
 use super::slot::Slot;
 use crate::sys::platform::{
-    AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENCY_MARKS,
+    AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENT_HITS,
     THREADS, Table, thread_pointer,
 };
 
@@ -23,7 +24,9 @@ pub(super) struct Lane {
     hits: AtomicU64,
     /// Where in the index the last hit was found.
     pub(super) level: AtomicU32,
-    recent: [AtomicU8; RECENCY_MARKS],
+    /// The regions of the last hits. Where a hit writes here does not depend on its region, so
+    /// the next hit need not wait for this one's cache misses.
+    recent: [AtomicU32; RECENT_HITS],
 }
 
 impl Default for Lane {
@@ -32,7 +35,7 @@ impl Default for Lane {
             cursor: AtomicPtr::default(),
             hits: AtomicU64::default(),
             level: AtomicU32::default(),
-            recent: std::array::from_fn(|_| AtomicU8::default()),
+            recent: std::array::from_fn(|_| AtomicU32::default()),
         }
     }
 }
@@ -49,6 +52,7 @@ impl Lane {
         if slot.is_free() {
             return Some(slot);
         }
+        std::hint::cold_path();
         for _ in 0..steps {
             slot = slot.next();
             if slot.is_free() {
@@ -65,18 +69,9 @@ impl Lane {
 
     #[inline(always)]
     pub(super) fn count_hit(&self, region: RegionId) {
-        self.hits.store(self.hits.load(Relaxed) + 1, Relaxed);
-        self.recent[region as usize % RECENCY_MARKS].store(1, Relaxed);
-    }
-
-    /// Whether the region was hit since this was last asked.
-    fn take_recency(&self, region: RegionId) -> bool {
-        let mark = &self.recent[region as usize % RECENCY_MARKS];
-        let recent = mark.load(Relaxed) != 0;
-        if recent {
-            mark.store(0, Relaxed);
-        }
-        recent
+        let hits = self.hits.load(Relaxed);
+        self.recent[hits as usize % RECENT_HITS].store(region, Relaxed);
+        self.hits.store(hits + 1, Relaxed);
     }
 }
 
@@ -111,7 +106,7 @@ impl Threads {
     #[inline(always)]
     fn lane_in<'a>(&'a self, seat: &'a Seat) -> &'a Lane {
         // SAFETY: this thread seated itself, with a lane that lasts as long as the cache.
-        unsafe { &*seat.lane.load(Relaxed) }
+        unsafe { NonNull::new_unchecked(seat.lane.load(Relaxed)).as_ref() }
     }
 
     /// This thread's lane, if it got its first choice of seat and needs no real fences.
@@ -143,6 +138,8 @@ pub(super) struct LaneRecord {
     lane: Table<Lane>,
     pub(super) slots: Vec<&'static Slot>,
     pub(super) thread: Option<usize>,
+    /// How many of its hits eviction has taken into account.
+    noted: u64,
 }
 
 impl<T> Locked<'_, T> {
@@ -202,6 +199,7 @@ impl<T> Locked<'_, T> {
             lane: Table::sparse(1)?,
             slots: Vec::new(),
             thread: None,
+            noted: 0,
         });
         Ok(self.lanes.len() - 1)
     }
@@ -233,9 +231,17 @@ impl<T> Locked<'_, T> {
         threads.any(|thread| thread != thread_pointer())
     }
 
-    pub(super) fn take_recency(&self, region: RegionId) -> bool {
-        let take = |recent, record: &LaneRecord| record.lane[0].take_recency(region) | recent;
-        self.lanes.iter().fold(false, take)
+    /// Marks the regions of each thread's last hits as recently used.
+    pub(super) fn note_recent_hits(&mut self) {
+        let Ledger { lanes, entries, .. } = &mut **self;
+        for LaneRecord { lane, noted, .. } in lanes {
+            let hits = lane[0].hits.load(Relaxed);
+            for hit in hits.saturating_sub(RECENT_HITS as u64).max(*noted)..hits {
+                let region = lane[0].recent[hit as usize % RECENT_HITS].load(Relaxed);
+                entries[region as usize].recent = true;
+            }
+            *noted = hits;
+        }
     }
 
     pub(super) fn take_slots(&mut self) -> Vec<&'static Slot> {

@@ -80,6 +80,8 @@ pub(super) struct Entry {
     pub(super) promised: bool,
     /// The scan under way is looking for its holders.
     pub(super) sought: bool,
+    /// It was hit since its last turn in the eviction queue.
+    pub(super) recent: bool,
     /// Its gate, while eviction has closed it to look for holders.
     pub(super) parked: Gate,
 }
@@ -297,6 +299,7 @@ impl<'a, T> Locked<'a, T> {
             addressed: shape.addressed,
             promised: false,
             sought: false,
+            recent: false,
             parked: Gate::CLOSED,
         })?;
         let region = self.region(id);
@@ -307,7 +310,6 @@ impl<'a, T> Locked<'a, T> {
         if shape.addressed {
             index.insert(&mut self.tables, region);
         }
-        self.take_recency(id);
         self.usage.regions += 1;
         self.usage.bytes += shape.range.len() as u64;
         if shape.charged {

@@ -46,7 +46,7 @@ pub(super) struct Region {
     lkey: AtomicU64,
     rkey: AtomicU64,
     start: AtomicUsize,
-    len: AtomicUsize,
+    end: AtomicUsize,
     /// A word that is not zero while the region is in doubt.
     status: AtomicPtr<AtomicU32>,
     pub(super) payload: AtomicPtr<()>,
@@ -65,7 +65,7 @@ impl Region {
         self.gate.store(Gate::CLOSED.0, Relaxed);
         self.id.store(id, Relaxed);
         self.start.store(range.start, Relaxed);
-        self.len.store(range.len(), Relaxed);
+        self.end.store(range.end, Relaxed);
         self.denied.store(!(rights as i8), Relaxed);
     }
 
@@ -103,10 +103,8 @@ impl Region {
     /// Never true of an empty range.
     #[inline(always)]
     pub(super) fn covers(&self, addr: usize, len: usize, rights: u32) -> bool {
-        let offset = addr.wrapping_sub(self.start.load(Relaxed));
-        let (room, outside) = self.len.load(Relaxed).overflowing_sub(offset);
-        !outside
-            && len.wrapping_sub(1) < room
+        let end = addr.wrapping_add(len);
+        addr < end && self.start.load(Relaxed) <= addr && end <= self.end.load(Relaxed)
             && i32::from(self.denied.load(Relaxed)) as u32 & rights == 0
     }
 
@@ -124,8 +122,7 @@ impl Region {
     }
 
     pub(super) fn range(&self) -> Range<usize> {
-        let start = self.start.load(Relaxed);
-        start..start + self.len.load(Relaxed)
+        self.start.load(Relaxed)..self.end.load(Relaxed)
     }
 
     pub(super) fn rights(&self) -> u32 {

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::NonNull;
 pub(crate) use std::sync::atomic::{
-    AtomicBool, AtomicI8, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence,
+    AtomicBool, AtomicI8, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence,
 };
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 pub(crate) use std::sync::{Condvar, Mutex, MutexGuard};
@@ -19,8 +19,8 @@ pub(crate) use super::thread::thread_pointer;
 pub(crate) const REGIONS_PER_CHUNK: usize = 1 << 15;
 /// How many threads may use one domain at once.
 pub(crate) const THREADS: usize = 1 << 13;
-/// Regions whose numbers agree modulo this share a "recently used" mark.
-pub(crate) const RECENCY_MARKS: usize = 1 << 16;
+/// An eviction learns of this many of each thread's hits since the last one.
+pub(crate) const RECENT_HITS: usize = 1 << 10;
 pub(crate) const FIRST_BUCKETS: usize = 1 << 10;
 pub(crate) const FIRST_SLOTS: usize = 4;
 pub(crate) const SLOTS_PER_BLOCK: usize = 1 << 10;
@@ -43,6 +43,8 @@ pub(crate) unsafe trait Blank: Default + Sync {}
 unsafe impl<T> Blank for AtomicPtr<T> {}
 // SAFETY: an atomic, whose default is zero.
 unsafe impl Blank for AtomicUsize {}
+// SAFETY: an atomic, whose default is zero.
+unsafe impl Blank for AtomicU64 {}
 
 /// An array in a mapping of its own: paid for as it is touched, and blank in a forked child.
 pub(crate) struct Table<T> {
