@@ -101,28 +101,30 @@ impl<'a, T> Hold<'a, T> {
     }
 }
 
-#[inline(always)]
-pub(super) fn note_bytes(slot: &Slot, addr: usize, len: usize) {
-    slot.addr.store(addr, Relaxed);
-    slot.len.store(len, Relaxed);
-}
-
 impl<T> Cache<T> {
     /// The common hit, in a straight line. If it fails, [`Self::search`] may still succeed.
     #[inline(always)]
     pub(crate) fn hit(&self, wanted: Wanted) -> Option<(Keys, &'static Slot)> {
         let lane = self.threads.quick_lane()?;
         let slot = lane.free_slot(1)?;
-        let region = self.index.hint(wanted.addr, lane.level.load(Relaxed))?;
+        let region = if slot.addr.load(Relaxed) == wanted.addr {
+            // SAFETY: a slot of this cache remembers one of its regions, or nothing.
+            unsafe { slot.last.load(Relaxed).as_ref() }?
+        } else {
+            let region = self.index.hint(wanted.addr, lane.level.load(Relaxed))?;
+            slot.remember(wanted.addr, region);
+            region
+        };
         slot.mark(region);
         if !region.is_in_doubt()
             && region.gate().is_plain_for(wanted.nic)
             && region.covers(wanted.addr, wanted.len, wanted.rights)
         {
-            note_bytes(slot, wanted.addr, wanted.len);
+            slot.len.store(wanted.len, Relaxed);
             lane.count_hit(region.id());
             return Some((region.keys(), slot));
         }
+        std::hint::cold_path();
         if slot.clear() {
             self.cold.unsettled.store(true, Relaxed);
         }
@@ -153,7 +155,8 @@ impl<T> Cache<T> {
             if self.fenced {
                 fence(SeqCst);
             }
-            note_bytes(slot, addr, len);
+            slot.remember(addr, region);
+            slot.len.store(len, Relaxed);
             let hold = Hold::new(slot, region);
             if let Some(keys) = self.admit(hold, wanted, may_probe, &keys_of, &probe) {
                 lane.count_hit(region.id());

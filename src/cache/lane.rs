@@ -18,15 +18,17 @@ const LONGEST_WALK: usize = 64;
 /// In a seat that a thread has left. A search goes on past it.
 const VACATED: usize = 1;
 
+/// The first regions, the busy fields here and the first slots lie at different offsets in their
+/// pages, since a CPU makes a load wait for an earlier store that has the same offset.
 #[repr(C, align(128))]
 pub(super) struct Lane {
+    /// The regions of the last hits. Where a hit writes here does not depend on its region, so
+    /// the next hit need not wait for this one's cache misses.
+    recent: [AtomicU32; RECENT_HITS],
     cursor: AtomicPtr<Slot>,
     hits: AtomicU64,
     /// Where in the index the last hit was found.
     pub(super) level: AtomicU32,
-    /// The regions of the last hits. Where a hit writes here does not depend on its region, so
-    /// the next hit need not wait for this one's cache misses.
-    recent: [AtomicU32; RECENT_HITS],
 }
 
 impl Default for Lane {

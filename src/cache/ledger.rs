@@ -9,7 +9,7 @@ use std::{io, mem, ptr};
 
 use super::Cache;
 use super::clock::Queue;
-use super::hit::{Wanted, note_bytes};
+use super::hit::Wanted;
 use super::index::Tables;
 use super::lane::LaneRecord;
 use super::region::{Gate, Region, RegionId};
@@ -269,7 +269,8 @@ impl<'a, T> Locked<'a, T> {
     /// Makes this thread's free `slot` a lease on `bytes` of a live region.
     pub(crate) fn hold(&mut self, id: RegionId, slot: &'static Slot, bytes: &Range<usize>) {
         slot.mark(self.region(id));
-        note_bytes(slot, bytes.start, bytes.len());
+        slot.remember(bytes.start, self.region(id));
+        slot.len.store(bytes.len(), Relaxed);
     }
 
     /// Makes a region, held by this thread's free `slot`, that nothing hits before `open`.

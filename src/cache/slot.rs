@@ -19,6 +19,8 @@ pub(crate) struct Slot {
     region: AtomicPtr<Region>,
     pub(super) addr: AtomicUsize,
     pub(super) len: AtomicUsize,
+    /// The region that `addr` was last looked for in, which spares a repeat the index.
+    pub(super) last: AtomicPtr<Region>,
     /// The region that counts this slot as a holder, and must hear of its release.
     /// Written only under the cache's lock.
     debt: AtomicU32,
@@ -33,6 +35,7 @@ unsafe impl Blank for Slot {}
 
 impl Slot {
     pub(super) fn adopt(&self, owner: *const (), fenced: bool) {
+        self.last.store(ptr::null_mut(), Relaxed);
         self.owner.store(owner.cast_mut(), Relaxed);
         self.debt.store(if fenced { FENCED } else { 0 }, Relaxed);
     }
@@ -56,6 +59,12 @@ impl Slot {
     pub(super) fn next(&self) -> &'static Slot {
         // SAFETY: a slot in a lane is in a ring, and slots are never unmapped.
         unsafe { &*self.next.load(Relaxed) }
+    }
+
+    #[inline(always)]
+    pub(super) fn remember(&self, addr: usize, region: &Region) {
+        self.addr.store(addr, Relaxed);
+        self.last.store(ptr::from_ref(region).cast_mut(), Relaxed);
     }
 
     #[inline(always)]
@@ -100,7 +109,7 @@ impl SlotPool {
         let mut free = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if free.len() < count {
             let block = Table::<Slot>::sparse(count.max(SLOTS_PER_BLOCK))?;
-            free.extend(Box::leak(Box::new(block)).iter().rev());
+            free.extend(Box::leak(Box::new(block)).iter());
         }
         let rest = free.len() - count;
         Ok(free.split_off(rest))

@@ -20,7 +20,7 @@ pub(crate) const REGIONS_PER_CHUNK: usize = 1 << 15;
 /// How many threads may use one domain at once.
 pub(crate) const THREADS: usize = 1 << 13;
 /// An eviction learns of this many of each thread's hits since the last one.
-pub(crate) const RECENT_HITS: usize = 1 << 10;
+pub(crate) const RECENT_HITS: usize = 1 << 9;
 pub(crate) const FIRST_BUCKETS: usize = 1 << 10;
 pub(crate) const FIRST_SLOTS: usize = 4;
 pub(crate) const SLOTS_PER_BLOCK: usize = 1 << 10;
