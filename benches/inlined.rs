@@ -10,17 +10,19 @@ static CACHE: LazyLock<(Domain, Nic)> = LazyLock::new(|| {
     let mut config = Config::default();
     config.watch = Some(Watch::Manual);
     let domain = Domain::open(&config).unwrap();
-    let nic = domain.add_io_uring(&io_uring::IoUring::new(1).unwrap(), 1).unwrap();
+    let nic = domain
+        .add_io_uring(&io_uring::IoUring::new(1).unwrap(), 1)
+        .unwrap();
     (domain, nic)
 });
 
 extern "C" fn hot_loop(count: usize) {
-    let (domain, nic) = &*CACHE;
+    let (ref domain, nic) = *CACHE;
     // Read from memory, as the C side does, so that nothing is hoisted out of the loop.
     let requests = black_box([&BUFFER[..]; 256]);
     for _ in 0..count / requests.len() {
         for request in &requests {
-            let lease = domain.acquire(*nic, *request).unwrap();
+            let lease = domain.acquire(nic, *request).unwrap();
             black_box(lease.keys().lkey);
         }
     }

@@ -108,8 +108,8 @@ impl<T> Cache<T> {
         let lane = self.threads.quick_lane()?;
         let slot = lane.free_slot(1)?;
         let region = if slot.addr.load(Relaxed) == wanted.addr {
-            // SAFETY: a slot of this cache remembers one of its regions, or nothing.
-            unsafe { slot.last.load(Relaxed).as_ref() }?
+            // SAFETY: the slot is from a lane of this cache.
+            unsafe { slot.last() }
         } else {
             let region = self.index.hint(wanted.addr, lane.level.load(Relaxed))?;
             slot.remember(wanted.addr, region);

@@ -114,7 +114,9 @@ impl Index {
         let [below, above] = self.hints.pair(turned as usize);
         let (below, above) = (below.load(Acquire), above.load(Acquire));
         let hint = std::hint::select_unpredictable(turned < below, below, above);
-        self.follow(ptr::with_exposed_provenance_mut((hint & ADDRESS_MASK) as usize))
+        self.follow(ptr::with_exposed_provenance_mut(
+            (hint & ADDRESS_MASK) as usize,
+        ))
     }
 
     #[inline]

@@ -9,8 +9,8 @@ use super::ledger::{Ledger, Locked};
 use super::region::RegionId;
 use super::slot::Slot;
 use crate::sys::platform::{
-    AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENT_HITS,
-    THREADS, Table, thread_pointer,
+    AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENT_HITS, THREADS, Table,
+    thread_pointer,
 };
 
 /// How far a thread walks its ring for a free slot before it tidies the ring under the lock.
@@ -164,7 +164,10 @@ impl<T> Locked<'_, T> {
         let free = record.slots.iter().filter(|slot| slot.is_free()).count();
         if free * 2 <= record.slots.len() {
             let more = cache.cold.pool.take(record.slots.len().max(FIRST_SLOTS))?;
-            more.iter().for_each(|slot| slot.adopt(owner, cache.fenced));
+            for slot in &more {
+                slot.adopt(owner, cache.fenced);
+                slot.remember(0, &cache.cold.nowhere);
+            }
             record.slots.extend(more);
         }
         // Free slots go first, so that the next walks are short.

@@ -57,6 +57,8 @@ struct Cold<T> {
     /// A hit that backed off left a debt behind.
     unsettled: AtomicBool,
     pool: &'static SlotPool,
+    /// What a new slot remembers.
+    nowhere: Box<region::Region>,
 }
 
 impl<T> Cache<T> {
@@ -73,6 +75,7 @@ impl<T> Cache<T> {
                 locker: AtomicUsize::new(0),
                 unsettled: AtomicBool::new(false),
                 pool,
+                nowhere: region::Region::nowhere(),
             },
         })
     }

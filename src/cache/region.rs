@@ -61,6 +61,15 @@ pub(super) struct Region {
 unsafe impl Blank for Region {}
 
 impl Region {
+    /// A region that is in no index, and that nothing hits.
+    pub(super) fn nowhere() -> Box<Self> {
+        let region = Box::<Self>::default();
+        region.reset(RegionId::MAX, &(0..0), 0);
+        // SAFETY: the word is the region's own.
+        unsafe { region.set_status(&region.id) };
+        region
+    }
+
     pub(super) fn reset(&self, id: RegionId, range: &Range<usize>, rights: u32) {
         self.gate.store(Gate::CLOSED.0, Relaxed);
         self.id.store(id, Relaxed);
@@ -104,7 +113,9 @@ impl Region {
     #[inline(always)]
     pub(super) fn covers(&self, addr: usize, len: usize, rights: u32) -> bool {
         let end = addr.wrapping_add(len);
-        addr < end && self.start.load(Relaxed) <= addr && end <= self.end.load(Relaxed)
+        addr < end
+            && self.start.load(Relaxed) <= addr
+            && end <= self.end.load(Relaxed)
             && i32::from(self.denied.load(Relaxed)) as u32 & rights == 0
     }
 

@@ -158,7 +158,8 @@ impl<T> Locked<'_, T> {
             let Some(id) = unsafe { slot.region().as_ref() }.map(|region| region.id()) else {
                 return;
             };
-            if locked.entry(id).sought && slot.debt() != Some(id) {
+            let entry = locked.entries.get(id as usize);
+            if entry.is_some_and(|entry| entry.sought) && slot.debt() != Some(id) {
                 locked.bill(slot, id);
                 billed = true;
             }

@@ -20,7 +20,7 @@ pub(crate) struct Slot {
     pub(super) addr: AtomicUsize,
     pub(super) len: AtomicUsize,
     /// The region that `addr` was last looked for in, which spares a repeat the index.
-    pub(super) last: AtomicPtr<Region>,
+    last: AtomicPtr<Region>,
     /// The region that counts this slot as a holder, and must hear of its release.
     /// Written only under the cache's lock.
     debt: AtomicU32,
@@ -35,7 +35,6 @@ unsafe impl Blank for Slot {}
 
 impl Slot {
     pub(super) fn adopt(&self, owner: *const (), fenced: bool) {
-        self.last.store(ptr::null_mut(), Relaxed);
         self.owner.store(owner.cast_mut(), Relaxed);
         self.debt.store(if fenced { FENCED } else { 0 }, Relaxed);
     }
@@ -65,6 +64,14 @@ impl Slot {
     pub(super) fn remember(&self, addr: usize, region: &Region) {
         self.addr.store(addr, Relaxed);
         self.last.store(ptr::from_ref(region).cast_mut(), Relaxed);
+    }
+
+    /// # Safety
+    /// The slot is in a lane of a cache that lasts for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn last<'a>(&self) -> &'a Region {
+        // SAFETY: a slot joins a lane remembering a region of that cache, and only ever does.
+        unsafe { ptr::NonNull::new_unchecked(self.last.load(Relaxed)).as_ref() }
     }
 
     #[inline(always)]

@@ -110,9 +110,13 @@ impl Domain {
         let wanted = wanted(nic, addr, len, access);
         match self.inner.hit(wanted) {
             Some(lease) => Ok(lease),
-            None => self
-                .inner
-                .acquire(wanted.nic, wanted.addr, len, wanted.rights, None),
+            None => {
+                std::hint::cold_path();
+                let slow = self
+                    .inner
+                    .acquire(wanted.nic, wanted.addr, len, wanted.rights, None);
+                Ok(slow?.into_registers())
+            }
         }
     }
 

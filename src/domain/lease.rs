@@ -55,6 +55,21 @@ impl Lease {
         }
     }
 
+    /// Copies it field by field, so that an inlined hit's lease need not share its place in memory.
+    #[inline(always)]
+    pub(super) fn into_registers(self) -> Self {
+        let this = std::mem::ManuallyDrop::new(self);
+        let keys = Keys {
+            lkey: this.keys.lkey,
+            rkey: this.keys.rkey,
+        };
+        Self {
+            keys,
+            shared: this.shared,
+            word: this.word,
+        }
+    }
+
     pub(super) fn with_keys(mut self, keys: Keys) -> Self {
         self.keys = keys;
         self
