@@ -15,6 +15,7 @@ use crate::{Error, Result};
 pub(super) const OVERVIEW: &str = "Examples:
   pinfold doctor               what will work on this node, and how to mend the rest
   pinfold pingpong             move verified bytes, with and without the cache
+  pinfold bench                what a hit and a miss cost here
   pinfold stat --live          the hits and misses of running jobs
   pinfold help doctor          more on one subcommand
 

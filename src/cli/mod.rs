@@ -1,5 +1,6 @@
 //! The `pinfold` command.
 
+mod bench;
 mod doctor;
 pub mod loopback;
 mod manual;
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Pingpong(pingpong::Options),
+    Bench(bench::Options),
     Doctor(doctor::Options),
     Stat(stat::Options),
     Completions(manual::Completions),
@@ -35,6 +37,7 @@ pub fn main() -> ExitCode {
     output::show_warnings();
     let outcome = match Cli::parse().command {
         Command::Pingpong(options) => pingpong::run(&options).map(|()| ExitCode::SUCCESS),
+        Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Doctor(options) => doctor::run(&options),
         Command::Stat(options) => stat::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Completions(options) => options.run().map(|()| ExitCode::SUCCESS),

@@ -19,6 +19,11 @@ pub(super) fn print(text: &str) -> Result<bool> {
     }
 }
 
+/// Whether this is a guest of tools/vm without KVM.
+pub(super) fn is_emulated() -> bool {
+    std::env::var_os("VM_EMULATED").is_some_and(|value| value == "1")
+}
+
 /// Spells out what a terminal would act on.
 pub(super) fn escaped(text: &str) -> String {
     let spell = |letter: char| match letter {

@@ -16,9 +16,10 @@ use std::io::{self, Write};
 use self::channel::{Channel, Message, unexpected};
 use self::end::End;
 pub(super) use self::options::Options;
-use self::options::{Plan, is_emulated};
+use self::options::Plan;
 use self::report::Report;
 use self::session::{Role, Session};
+use super::output::is_emulated;
 use crate::sys::memlock;
 use crate::{Error, ErrorKind, Result};
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::cli::output::is_emulated;
 use crate::hmem::Device;
 use crate::{Error, Result};
 
@@ -159,11 +160,6 @@ fn seconds(text: &str) -> Result<Duration, String> {
         .filter(|seconds| (0.001..=1e6).contains(seconds))
         .map(Duration::from_secs_f64)
         .ok_or_else(|| "give a number of seconds from 0.001 to 1000000".into())
-}
-
-/// Whether this is a guest of tools/vm without KVM.
-pub(super) fn is_emulated() -> bool {
-    std::env::var_os("VM_EMULATED").is_some_and(|value| value == "1")
 }
 
 /// What both ends run.
