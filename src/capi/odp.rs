@@ -52,18 +52,27 @@ pub const PINFOLD_PREFETCH_WRITE: u32 = 1;
 /// Return only when they are mapped.
 pub const PINFOLD_PREFETCH_WAIT: u32 = 2;
 
-// Each in the order of its constants.
-const POLICIES: [OdpPolicy; 2] = [OdpPolicy::Require, OdpPolicy::Prefer];
-const SCOPES: [OdpScope; 3] = [
-    OdpScope::Range,
-    OdpScope::WholeAddressSpace,
-    OdpScope::ExposeWholeAddressSpace,
+const POLICIES: [(u32, OdpPolicy); 2] = [
+    (PINFOLD_ODP_REQUIRE, OdpPolicy::Require),
+    (PINFOLD_ODP_PREFER, OdpPolicy::Prefer),
 ];
-const TRANSPORTS: [Transport; 4] = [
-    Transport::Reliable,
-    Transport::Unreliable,
-    Transport::Datagram,
-    Transport::ExtendedReliable,
+const SCOPES: [(u32, OdpScope); 3] = [
+    (PINFOLD_ODP_RANGE, OdpScope::Range),
+    (PINFOLD_ODP_WHOLE_ADDRESS_SPACE, OdpScope::WholeAddressSpace),
+    (
+        PINFOLD_ODP_EXPOSE_WHOLE_ADDRESS_SPACE,
+        OdpScope::ExposeWholeAddressSpace,
+    ),
+];
+/// In rising order, as `pinfold_odp_capabilities` lists them.
+const TRANSPORTS: [(u32, Transport); 4] = [
+    (PINFOLD_TRANSPORT_RELIABLE, Transport::Reliable),
+    (PINFOLD_TRANSPORT_UNRELIABLE, Transport::Unreliable),
+    (PINFOLD_TRANSPORT_DATAGRAM, Transport::Datagram),
+    (
+        PINFOLD_TRANSPORT_EXTENDED_RELIABLE,
+        Transport::ExtendedReliable,
+    ),
 ];
 
 const _: () = {
@@ -111,8 +120,9 @@ unsafe impl Growable for pinfold_odp_options {}
 // SAFETY: as above.
 unsafe impl Growable for pinfold_odp_capabilities {}
 
-fn choice<T: Copy>(known: &[T], number: u32, field: &str) -> Result<T> {
-    known.get(number as usize).copied().ok_or_else(|| {
+fn choice<T: Copy>(known: &[(u32, T)], number: u32, field: &str) -> Result<T> {
+    let found = known.iter().find(|choice| choice.0 == number);
+    found.map(|choice| choice.1).ok_or_else(|| {
         Error::invalid(format!("`options->{field}` is {number}"))
             .remedy("zero the struct first, and use the header's values")
     })
@@ -132,7 +142,7 @@ pub unsafe extern "C" fn pinfold_odp_query(
             size: 0,
             ranges: found.ranges.into(),
             whole_address_space: found.whole_address_space.into(),
-            operations: TRANSPORTS.map(|transport| found.operations(transport).bits()),
+            operations: TRANSPORTS.map(|(_, transport)| found.operations(transport).bits()),
         };
         write_sized(capabilities, "capabilities", &value)
     })

@@ -66,13 +66,11 @@ fn a_key_of_one_nic_is_not_offered_for_another() {
             .is_err()
     );
     // SAFETY: the memory is only used through raw pointers.
-    assert!(
-        unsafe {
-            rig.domain
-                .try_acquire(rig.nics[2], memory.as_ptr(), PAGES, REMOTE)
-        }
-        .is_none()
-    );
+    let cached = unsafe {
+        rig.domain
+            .try_acquire(rig.nics[2], memory.as_ptr(), PAGES, REMOTE)
+    };
+    assert!(cached.is_none());
     let keys = lease.keys_for(rig.nics[2]).unwrap();
     rig.prove(2, &memory, keys.rkey);
     assert_eq!(
