@@ -175,7 +175,7 @@ pub(super) fn chosen(domain: &Result<Domain>, earlier: &[Finding]) -> Finding {
     let watch = domain.watch();
     let why = match watch {
         _ if is_named() => "PINFOLD_WATCH names it",
-        Watch::Module => "it is the best",
+        Watch::Module => "it is the first choice",
         Watch::Uffd => "the module cannot be used",
         _ => "neither the module nor userfaultfd can be used",
     };

@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+# Programs built outside the checkout against the installed product, with and without the module.
+# host: tools/test-installed
+# shellcheck source=tests/guest/lib.sh
+. tests/guest/lib.sh
+installed=$(dirname "$BIN")/installed
+
+# libfabric finds its devices through the connection manager.
+modprobe rdma_ucm
+tests/installed/run "$installed/bin" rxe0 module
+unload_module
+tests/installed/run "$installed/bin" rxe0 uffd
+as_user "$installed/bin/rust-rdma" rxe1 uffd
+rmmod rdma_ucm
+
+# A machine with no libibverbs, no /dev and no /sys; and at first, no /proc.
+bare=$installed/bare
+report=$(chroot "$bare" /pinfold doctor)
+[[ $report == *"cannot load libibverbs"*"watch        none"* ]] || fail "the doctor said: $report"
+mount -t proc proc "$bare/proc"
+[ "$(chroot "$bare" /example-c)" = "99 hits, 1 misses" ] || fail "the example did not hit"
+umount "$bare/proc"
