@@ -26,7 +26,7 @@ dpkg-deb -x "$debians"/udev_*.deb /tmp/udev
 echo "--- use"
 target/kmod-tests/kmod-tests keys_move_bytes_on_each_nic
 if [ ${#names[@]} -gt 1 ]; then
-	as_user env PINFOLD_WATCH=module /usr/bin/pinfold pingpong
+	as_user env PINFOLD_WATCH=module /usr/bin/pinfold pingpong --sizes 8,64K
 	# shellcheck disable=SC2046
 	cc -o /tmp/linked packaging/linked.c $(pkg-config --cflags --libs pinfold)
 	ldd /tmp/linked | grep 'libpinfold.so.0 => \(/usr\)\?/lib/'
