@@ -261,10 +261,10 @@ impl Domain {
     ///
     /// ```
     /// use pinfold::{Access, OdpOptions, OdpPolicy};
-    /// # use std::os::fd::AsFd;
+    /// # use std::os::fd::{AsRawFd, BorrowedFd};
     /// # let domain = pinfold::Domain::open(&pinfold::Config::default())?;
     /// # let ring = io_uring::IoUring::new(8)?;
-    /// # let nic = domain.add_io_uring(ring.as_fd(), 8)?;
+    /// # let nic = domain.add_io_uring(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, 8)?;
     ///
     /// let buffer = vec![0u8; 8192];
     /// let options = OdpOptions::default().policy(OdpPolicy::Prefer);
@@ -273,7 +273,7 @@ impl Domain {
     /// if let Some(why) = lease.fallback() {
     ///     println!("pinned: {why}");
     /// }
-    /// # Ok::<(), pinfold::Error>(())
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// # Safety
