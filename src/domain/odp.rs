@@ -261,10 +261,9 @@ impl Domain {
     ///
     /// ```
     /// use pinfold::{Access, OdpOptions, OdpPolicy};
-    /// # use std::os::fd::{AsRawFd, BorrowedFd};
     /// # let domain = pinfold::Domain::open(&pinfold::Config::default())?;
     /// # let ring = io_uring::IoUring::new(8)?;
-    /// # let nic = domain.add_io_uring(unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) }, 8)?;
+    /// # let nic = domain.add_io_uring(&ring, 8)?;
     ///
     /// let buffer = vec![0u8; 8192];
     /// let options = OdpOptions::default().policy(OdpPolicy::Prefer);
