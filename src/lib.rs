@@ -11,6 +11,7 @@ mod error;
 pub mod hmem;
 mod nic;
 pub mod rma;
+pub mod space;
 mod sys;
 mod watch;
 

@@ -8,6 +8,8 @@ use crate::{Result, Watch};
 
 const DEFAULT_MAX_REGIONS: u64 = 1 << 18;
 const DEFAULT_SWEEP_INTERVAL: Duration = Duration::from_millis(250);
+const DEFAULT_BOUNCE_THRESHOLD: u64 = 16 << 10;
+const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A domain's settings. What is left as `None` comes from its `PINFOLD_*` variable, else a default.
 ///
@@ -40,6 +42,10 @@ pub struct Config {
     pub sweep_interval: Option<Duration>,
     /// Whether the counters go to standard error at close, or else at exit. Default: false.
     pub stats: Option<bool>,
+    /// Puts and gets of up to this many bytes are copied rather than registered. Default: 16 KiB.
+    pub bounce_threshold: Option<u64>,
+    /// A peer that leaves a put or a get unanswered for this long has failed. Default: 30 s.
+    pub peer_timeout: Option<Duration>,
 }
 
 /// A [`Config`] with nothing left open.
@@ -50,6 +56,8 @@ pub(crate) struct Resolved {
     pub(crate) uffd_probe: bool,
     pub(crate) sweep_interval: Duration,
     pub(crate) stats: bool,
+    pub(crate) bounce_threshold: u64,
+    pub(crate) peer_timeout: Duration,
 }
 
 impl Config {
@@ -82,6 +90,14 @@ impl Config {
                 .or(environment.sweep_interval)
                 .unwrap_or(DEFAULT_SWEEP_INTERVAL),
             stats: self.stats.or(environment.stats).unwrap_or(false),
+            bounce_threshold: self
+                .bounce_threshold
+                .or(environment.bounce_threshold)
+                .unwrap_or(DEFAULT_BOUNCE_THRESHOLD),
+            peer_timeout: self
+                .peer_timeout
+                .or(environment.peer_timeout)
+                .unwrap_or(DEFAULT_PEER_TIMEOUT),
         })
     }
 }

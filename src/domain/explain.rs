@@ -20,7 +20,12 @@ pub(super) fn check_length(len: usize, longest: usize) -> Result<()> {
 
 /// The first thing in this process's mappings that stands in a request's way.
 pub(super) fn fault_in_mappings(ask: &Ask) -> Option<Error> {
-    let (maps, bytes) = (Maps::open().ok()?, ask.bytes());
+    fault_in(ask.bytes(), ask.writes())
+}
+
+/// Why these bytes of host memory cannot be read, or written.
+pub(crate) fn fault_in(bytes: std::ops::Range<usize>, writes: bool) -> Option<Error> {
+    let maps = Maps::open().ok()?;
     let mut addr = bytes.start;
     while addr < bytes.end {
         let (fault, remedy) = match maps.at(addr).ok()? {
@@ -31,7 +36,7 @@ pub(super) fn fault_in_mappings(ask: &Ask) -> Option<Error> {
             Some(mapping) if !mapping.readable && !mapping.writable => {
                 ("mapped with no access", "mprotect it first")
             }
-            Some(mapping) if ask.writes() && !mapping.writable => {
+            Some(mapping) if writes && !mapping.writable => {
                 ("read-only", "ask for no write access, or mprotect it first")
             }
             Some(mapping) => {

@@ -29,6 +29,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 pub use self::config::Config;
 pub use self::descriptor::{Descriptor, DescriptorTable, RemoteAddress};
 pub use self::discovery::rdma_devices;
+pub(crate) use self::explain::fault_in;
 pub use self::inner::DeadKey;
 pub(crate) use self::inner::Inner;
 pub use self::lease::Lease;
@@ -129,6 +130,23 @@ impl Domain {
         self.inner.check_usable()?;
         self.inner.mourners.push(Box::new(callback));
         Ok(())
+    }
+
+    /// Fails in a forked child, and once it is closed.
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        self.inner.check_usable()
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.inner.is_inherited()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.inner, &other.inner)
+    }
+
+    pub(crate) fn settings(&self) -> &config::Resolved {
+        &self.inner.settings
     }
 
     /// Gives up the handle as a pointer, for the C ABI.

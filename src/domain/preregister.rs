@@ -142,6 +142,31 @@ impl Domain {
         access: Access,
         options: &PreregisterOptions<'_>,
     ) -> Result<Preregistered> {
+        self.register_ahead(addr, len, access, options, Purpose::Preregister)
+    }
+
+    /// As `preregister`, but like an exact lease: byte bounds, no hits, and keys that die with it.
+    ///
+    /// # Safety
+    /// As for [`acquire_exact`](Self::acquire_exact).
+    pub(crate) unsafe fn preregister_exact(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+    ) -> Result<Preregistered> {
+        self.register_ahead(addr, len, access, options, Purpose::Exact)
+    }
+
+    fn register_ahead(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+        purpose: Purpose,
+    ) -> Result<Preregistered> {
         let inner = &*self.inner;
         let mut nics = if options.nics.is_empty() {
             self.nics().collect()
@@ -157,7 +182,7 @@ impl Domain {
             len,
             rights: access.bits(),
         };
-        let mut whole = Ask::new(wanted, Purpose::Preregister);
+        let mut whole = Ask::new(wanted, purpose);
         inner
             .check_arguments(&whole)
             .map_err(|error| inner.explain(error, &whole, "pre-register"))?;
@@ -217,7 +242,7 @@ impl Inner {
                     len: end - addr,
                     ..whole.wanted
                 },
-                Purpose::Preregister,
+                whole.purpose,
             )
         };
         Ok(starts.map(piece).collect())

@@ -39,6 +39,12 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("STATS", |config, text| {
         store(&mut config.stats, switch(text))
     }),
+    ("BOUNCE_THRESHOLD", |config, text| {
+        store(&mut config.bounce_threshold, or_unlimited(text, size))
+    }),
+    ("PEER_TIMEOUT", |config, text| {
+        store(&mut config.peer_timeout, duration(text))
+    }),
 ];
 
 impl Config {

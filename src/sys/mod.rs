@@ -5,6 +5,7 @@ pub(crate) mod maps;
 pub(crate) mod membarrier;
 pub(crate) mod memlock;
 pub(crate) mod module;
+pub(crate) mod numa;
 pub(crate) mod platform;
 pub(crate) mod process;
 pub(crate) mod thread;
