@@ -15,4 +15,5 @@ mod nics;
 mod odp;
 mod preregister;
 mod registrar;
+mod rma;
 mod version;

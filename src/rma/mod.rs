@@ -1,3 +1,63 @@
-//! Moving bytes between processes.
+//! Segments, and put and get between processes.
+//!
+//! | step | call | gives |
+//! |---|---|---|
+//! | join | [`Team::new`], [`Team::endpoint`] | an [`Endpoint`] |
+//! | create | [`MemoryKind::allocate`], [`MemoryKind::at`] | a [`Segment`] |
+//! | bind | [`Endpoint::bind`] | a [`Binding`] |
+//! | publish, on every rank | [`Team::publish`], then [`Team::remote`] | a [`RemoteSegment`] |
+//! | transfer | [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::start`] | |
+//!
+//! [`Endpoint::attach`] creates, binds and publishes in one call.
+//!
+//! ```
+//! use std::time::Duration;
+//! use pinfold::rma::{MemoryKind, TcpGather, Team, TeamOptions};
+//! use pinfold::space::Space;
+//!
+//! let (rank, size) = (0, 1);
+//! let domain = pinfold::Domain::open(&pinfold::Config::default())?;
+//! if size > 1 {
+//!     domain.add_all_devices(&pinfold::NicOptions::default())?;
+//! }
+//! let mut gather = TcpGather::join("127.0.0.1:7471", rank, size, Duration::from_secs(60))?;
+//! let team = Team::new(&domain, rank, size, &TeamOptions::default())?;
+//! let endpoint = team.endpoint(&[])?;
+//! let _segment = endpoint.attach(&MemoryKind::new(&domain, Space::Host)?, 1000, &mut gather)?;
+//!
+//! let next = team.remote((rank + 1) % size, 0)?;
+//! endpoint.put(&next, 10, b"hello")?;
+//! let mut back = [0; 5];
+//! endpoint.get(&next, 10, &mut back)?;
+//! assert_eq!(&back, b"hello");
+//! gather.barrier()?;
+//! # Ok::<(), pinfold::Error>(())
+//! ```
 
+mod batch;
+mod endpoint;
+mod engine;
+mod gather;
+mod local;
+mod nic_set;
+mod plan;
+mod publish;
 pub(crate) mod queue;
+mod remote;
+mod segment;
+mod stats;
+mod team;
+mod transfer;
+mod wire;
+
+pub use self::batch::Batch;
+pub use self::endpoint::{Binding, Endpoint};
+pub use self::gather::{AllGather, TcpGather};
+pub(crate) use self::local::Memory;
+pub use self::local::{Sink, Source};
+use self::nic_set::NicSet;
+pub use self::remote::RemoteSegment;
+pub use self::segment::{MemoryKind, Segment};
+pub use self::stats::TeamStats;
+pub use self::team::{Team, TeamOptions};
+pub use self::transfer::Transfer;

@@ -21,6 +21,7 @@ impl Completion {
     }
 
     /// The number of the local queue pair.
+    #[cfg(test)]
     pub(crate) fn queue(&self) -> u32 {
         self.0.qp_num
     }
@@ -32,6 +33,7 @@ impl Completion {
     }
 
     /// The number of the queue pair that sent a datagram.
+    #[cfg(test)]
     pub(crate) fn source(&self) -> u32 {
         self.0.src_qp
     }

@@ -1,0 +1,217 @@
+//! Put and get.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+
+use super::team::pinfold_team;
+use super::{held, nic_list};
+use crate::capi::boundary::{call, input, items, output};
+use crate::rma::{Batch, Sink, Source, Transfer};
+use crate::sys::process::lock;
+use crate::{Error, ErrorKind, Result};
+
+/// A transfer that has started. It is never 0, and ends with the call that gives its outcome.
+pub type pinfold_transfer = u64;
+
+/// Copy from `local` to `remote`.
+pub const PINFOLD_PUT: u32 = 1;
+/// Copy from `remote` to `local`.
+pub const PINFOLD_GET: u32 = 2;
+
+/// A place in a published segment.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct pinfold_location {
+    /// The rank that owns the segment.
+    pub rank: u32,
+    /// That rank's endpoint, to which it is bound.
+    pub endpoint: u32,
+    /// The distance from its start.
+    pub offset: u64,
+}
+
+/// One put or get of a batch.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct pinfold_block {
+    /// Any host or device memory.
+    pub local: *mut c_void,
+    /// How many bytes.
+    pub len: usize,
+    /// The far side.
+    pub remote: pinfold_location,
+    /// `PINFOLD_PUT` or `PINFOLD_GET`.
+    pub operation: u32,
+    /// Zero.
+    pub reserved: u32,
+}
+
+/// A team's transfers whose outcome is still to be asked for.
+#[derive(Default)]
+pub(super) struct Started {
+    by_number: HashMap<u64, Transfer>,
+    made: u64,
+}
+
+impl Started {
+    pub(super) fn check_none(&self) -> Result<()> {
+        match self.by_number.len() {
+            0 => Ok(()),
+            count => Err(Error::new(
+                ErrorKind::Busy,
+                libc::EBUSY,
+                format!("the team has {count} transfers out"),
+            )
+            .remedy("wait for them first")),
+        }
+    }
+}
+
+impl pinfold_team {
+    /// The blocks' memory is vouched for by the header's contract.
+    fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
+        let (mut batch, held) = (Batch::new(), held::read()?);
+        let mut add = |&pinfold_block {
+                           local,
+                           len,
+                           remote,
+                           operation,
+                           reserved,
+                       }| {
+            let segment = self.team.remote(remote.rank, remote.endpoint)?;
+            let memory = |writes| held.memory(local.expose_provenance(), len, writes);
+            match (operation, reserved) {
+                (PINFOLD_PUT, 0) => batch.put(&segment, remote.offset, Source::new(memory(false)?)),
+                (PINFOLD_GET, 0) => batch.get(&segment, remote.offset, Sink::new(memory(true)?)),
+                _ => Err(Error::invalid(format!(
+                    "the operation is {operation}, and reserved is {reserved}"
+                ))
+                .remedy("use PINFOLD_PUT or PINFOLD_GET, and 0")),
+            }
+        };
+        for (index, block) in blocks.iter().enumerate() {
+            add(block).map_err(|error| match blocks.len() {
+                1 => error,
+                _ => error.context(format_args!("block {index}")),
+            })?;
+        }
+        Ok(batch)
+    }
+
+    fn take(&self, number: pinfold_transfer) -> Result<Transfer> {
+        self.team.check_usable()?;
+        lock(&self.started)
+            .by_number
+            .remove(&number)
+            .ok_or_else(|| {
+                Error::invalid(format!("this team has no transfer {number} out"))
+                    .remedy("ask for each one's outcome once, from one thread")
+            })
+    }
+}
+
+/// Moves any number of blocks, in no set order, through the named NICs; with `nic_count` 0, through
+/// all that the two endpoints share. If one block is refused, none has moved.
+///
+/// With `transfer` NULL it waits until puts are visible at their targets, and gets are here.
+/// Otherwise the blocks' memory must stay until `pinfold_test` or `pinfold_wait` has given the
+/// outcome, and -EAGAIN says that too many transfers are out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_batch(
+    team: *mut pinfold_team,
+    endpoint: u32,
+    blocks: *const pinfold_block,
+    block_count: usize,
+    nics: *const u32,
+    nic_count: usize,
+    transfer: *mut pinfold_transfer,
+) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe {
+        let team = input(team, "team")?;
+        let endpoint = team.team.endpoint_at(endpoint)?;
+        let batch = team
+            .batch(items(blocks, block_count, "blocks")?)?
+            .nics(&nic_list(nics, nic_count)?);
+        if transfer.is_null() {
+            return endpoint.run(batch);
+        }
+        let running = endpoint.start(batch)?;
+        let started = &mut *lock(&team.started);
+        started.made += 1;
+        started.by_number.insert(started.made, running);
+        transfer.write(started.made);
+        Ok(())
+    })
+}
+
+/// Copies any host or device memory to a published segment. `transfer` is as for `pinfold_batch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_put(
+    team: *mut pinfold_team,
+    endpoint: u32,
+    to: pinfold_location,
+    from: *const c_void,
+    len: usize,
+    transfer: *mut pinfold_transfer,
+) -> c_int {
+    let block = pinfold_block {
+        local: from.cast_mut(),
+        len,
+        remote: to,
+        operation: PINFOLD_PUT,
+        reserved: 0,
+    };
+    // SAFETY: the header's contract.
+    unsafe { pinfold_batch(team, endpoint, &block, 1, std::ptr::null(), 0, transfer) }
+}
+
+/// Copies from a published segment to any host or device memory. `transfer` is as for `pinfold_batch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_get(
+    team: *mut pinfold_team,
+    endpoint: u32,
+    from: pinfold_location,
+    to: *mut c_void,
+    len: usize,
+    transfer: *mut pinfold_transfer,
+) -> c_int {
+    let block = pinfold_block {
+        local: to,
+        len,
+        remote: from,
+        operation: PINFOLD_GET,
+        reserved: 0,
+    };
+    // SAFETY: the header's contract.
+    unsafe { pinfold_batch(team, endpoint, &block, 1, std::ptr::null(), 0, transfer) }
+}
+
+/// Makes progress, and sets `*done` to 1 if a transfer has completed, else to 0. If it has failed,
+/// the call gives its error. Either outcome ends it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_test(
+    team: *mut pinfold_team,
+    transfer: pinfold_transfer,
+    done: *mut c_int,
+) -> c_int {
+    call(|| {
+        // SAFETY: the header's contract.
+        let (team, done) = unsafe { (input(team, "team")?, output(done, "done")?) };
+        let mut running = team.take(transfer)?;
+        if *done.write(running.test()?.into()) == 0 {
+            lock(&team.started).by_number.insert(transfer, running);
+        }
+        Ok(())
+    })
+}
+
+/// Waits for a transfer, and gives its outcome. After an error any part of the bytes may have moved.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_wait(
+    team: *mut pinfold_team,
+    transfer: pinfold_transfer,
+) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe { input(team, "team") }?.take(transfer)?.wait())
+}

@@ -1,0 +1,275 @@
+//! An all-gather over TCP, through rank 0.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use super::{AllGather, VERSION};
+use crate::error::errno_of;
+use crate::rma::wire::{Reader, packed};
+use crate::{Error, ErrorKind, Result};
+
+const RETRY: Duration = Duration::from_millis(10);
+const HELLO_LEN: usize = 24;
+
+/// An [`AllGather`] for jobs that have no other. Rank 0 listens, and the others connect to it.
+///
+/// It neither authenticates nor encrypts, and keys pass through it: use a network that you trust.
+#[derive(Debug)]
+pub struct TcpGather {
+    rank: u32,
+    size: u32,
+    timeout: Duration,
+    /// On rank 0, to all others in order; on those, to rank 0. Empty once a call has failed.
+    streams: Vec<TcpStream>,
+}
+
+/// The time that a call has left.
+#[derive(Clone, Copy)]
+struct Deadline(Instant, Duration);
+
+impl Deadline {
+    fn left(self) -> io::Result<Duration> {
+        let left = self.1.saturating_sub(self.0.elapsed());
+        (!left.is_zero())
+            .then_some(left)
+            .ok_or(io::Error::from_raw_os_error(libc::ETIMEDOUT))
+    }
+
+    fn read(self, mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
+        stream.set_read_timeout(Some(self.left()?))?;
+        stream.read_exact(bytes)
+    }
+
+    fn write(self, mut stream: &TcpStream, bytes: &[u8]) -> io::Result<()> {
+        stream.set_write_timeout(Some(self.left()?))?;
+        stream.write_all(bytes)
+    }
+}
+
+fn lost(error: &io::Error, cause: impl fmt::Display) -> Error {
+    let errno = match error.kind() {
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => libc::ETIMEDOUT,
+        io::ErrorKind::UnexpectedEof => libc::ECONNRESET,
+        _ => errno_of(error),
+    };
+    Error::new(ErrorKind::Peer, errno, cause)
+        .remedy("check that every rank is running, and see their errors")
+}
+
+impl TcpGather {
+    /// Meets the other ranks. Rank 0 listens on `address`, such as `"10.0.0.1:7471"`, and on no
+    /// other, until all have connected. Ranks may start in any order.
+    ///
+    /// `timeout` limits this call, and each later one.
+    pub fn join(
+        address: impl ToSocketAddrs,
+        rank: u32,
+        size: u32,
+        timeout: Duration,
+    ) -> Result<Self> {
+        if rank >= size {
+            return Err(
+                Error::invalid(format!("there can be no rank {rank} of {size}"))
+                    .remedy("ranks count from 0"),
+            );
+        }
+        let addresses = address.to_socket_addrs().map_err(|error| {
+            Error::invalid(format!("cannot use that address for rank 0 ({error})"))
+                .remedy("write it as host:port")
+        })?;
+        let addresses: Vec<_> = addresses.collect();
+        let streams = match rank {
+            _ if size == 1 => Vec::new(),
+            0 => {
+                let listener = TcpListener::bind(&addresses[..]).map_err(|error| {
+                    Error::system(error, format!("cannot listen on {addresses:?}"))
+                        .remedy("give an address of rank 0's machine, and a free port")
+                })?;
+                return Self::host(listener, size, timeout);
+            }
+            _ => vec![call(
+                &addresses,
+                [VERSION, rank.into(), size.into()],
+                Deadline(Instant::now(), timeout),
+            )?],
+        };
+        Ok(Self {
+            rank,
+            size,
+            timeout,
+            streams,
+        })
+    }
+
+    /// As [`join`](Self::join) for rank 0, with a socket of the caller's, whose port the system
+    /// may have chosen.
+    pub fn host(listener: TcpListener, size: u32, timeout: Duration) -> Result<Self> {
+        let deadline = Deadline(Instant::now(), timeout);
+        let failed = |error| {
+            Error::system(error, "cannot accept the ranks")
+                .remedy("each takes a file: see `ulimit -n`")
+        };
+        if size == 0 {
+            return Err(Error::invalid("there can be no job of 0 ranks"));
+        }
+        listener.set_nonblocking(true).map_err(failed)?;
+        let mut joined = std::collections::BTreeMap::new();
+        // Callers that have not yet said who they are must not hold up the rest.
+        let mut strangers: Vec<TcpStream> = Vec::new();
+        while joined.len() + 1 < size as usize {
+            match listener.accept() {
+                Ok((stream, _)) => strangers.push(
+                    stream
+                        .set_nonblocking(true)
+                        .map(|()| stream)
+                        .map_err(failed)?,
+                ),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(RETRY),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => return Err(failed(error)),
+            }
+            for mut stream in std::mem::take(&mut strangers) {
+                let mut hello = [0; HELLO_LEN];
+                match stream.peek(&mut hello) {
+                    Ok(HELLO_LEN) => {
+                        let [VERSION, rank, theirs] = Reader(&hello).words()? else {
+                            continue;
+                        };
+                        let ready = (stream.read_exact(&mut hello))
+                            .and_then(|()| stream.set_nonblocking(false))
+                            .and_then(|()| stream.set_nodelay(true));
+                        ready.map_err(failed)?;
+                        if theirs != u64::from(size)
+                            || !(1..theirs).contains(&rank)
+                            || joined.insert(rank, stream).is_some()
+                        {
+                            let cause = format!(
+                                "a process joined as rank {rank} of {theirs}, which does not fit"
+                            );
+                            return Err(Error::invalid(cause)
+                                .remedy(format!("start each of the {size} ranks once")));
+                        }
+                    }
+                    Ok(1..) => strangers.push(stream),
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                        strangers.push(stream)
+                    }
+                    _ => {}
+                }
+            }
+            if let Err(error) = deadline.left()
+                && let Some(rank) = (1..size.into()).find(|rank| !joined.contains_key(rank))
+            {
+                return Err(lost(
+                    &error,
+                    format!("rank {rank} has not joined in {timeout:?}"),
+                ));
+            }
+        }
+        Ok(Self {
+            rank: 0,
+            size,
+            timeout,
+            streams: joined.into_values().collect(),
+        })
+    }
+
+    /// Waits until every rank has called it.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.all_gather(&[0], &mut vec![0; self.size as usize])
+    }
+
+    fn exchange(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        let (deadline, len) = (
+            Deadline(Instant::now(), self.timeout),
+            packed([mine.len() as u64]),
+        );
+        let with =
+            |rank: usize| move |error| lost(&error, format!("the all-gather lost rank {rank}"));
+        if self.rank != 0 {
+            let root = &self.streams[0];
+            let sent = deadline.write(root, &[&len, mine].concat());
+            return sent
+                .and_then(|()| deadline.read(root, all))
+                .map_err(with(0));
+        }
+        all[..mine.len()].copy_from_slice(mine);
+        for (stream, rank) in self.streams.iter().zip(1..) {
+            let mut theirs = [0; 8];
+            deadline.read(stream, &mut theirs).map_err(with(rank))?;
+            if theirs[..] != len {
+                return Err(Error::invalid(format!(
+                    "ranks 0 and {rank} are in different collective calls"
+                ))
+                .remedy("make the same calls, in the same order, on every rank"));
+            }
+            deadline
+                .read(stream, &mut all[rank * mine.len()..][..mine.len()])
+                .map_err(with(rank))?;
+        }
+        (self.streams.iter().zip(1..))
+            .try_for_each(|(stream, rank)| deadline.write(stream, all).map_err(with(rank)))
+    }
+
+    pub(crate) fn size(&self) -> u32 {
+        self.size
+    }
+}
+
+/// Connects to rank 0, which may not be listening yet.
+fn call(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Result<TcpStream> {
+    let attempt = |address| {
+        let stream =
+            TcpStream::connect_timeout(address, deadline.left()? / addresses.len() as u32)?;
+        // With no listener on a local port, the kernel may connect a socket to itself.
+        if stream.local_addr()? == *address {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        stream.set_nodelay(true)?;
+        deadline.write(&stream, &packed(hello)).map(|()| stream)
+    };
+    loop {
+        if let Some(stream) = addresses.iter().flat_map(attempt).next() {
+            return Ok(stream);
+        }
+        let cause = format!(
+            "rank 0 has not answered at {addresses:?} in {:?}",
+            deadline.1
+        );
+        thread::sleep(
+            deadline
+                .left()
+                .map_err(|error| lost(&error, cause))?
+                .min(RETRY),
+        );
+    }
+}
+
+impl AllGather for TcpGather {
+    fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        if Some(all.len()) != mine.len().checked_mul(self.size as usize) {
+            let cause = format!(
+                "{} bytes are not {} from each of {} ranks",
+                all.len(),
+                mine.len(),
+                self.size
+            );
+            return Err(
+                Error::invalid(cause).remedy("give the team and the all-gather the same size")
+            );
+        }
+        if self.streams.is_empty() && self.size > 1 {
+            return Err(Error::new(
+                ErrorKind::Peer,
+                libc::ENOTCONN,
+                "an earlier all-gather failed",
+            )
+            .remedy("join again on every rank"));
+        }
+        // Hanging up tells the others, who would otherwise wait out their time.
+        self.exchange(mine, all)
+            .inspect_err(|_| self.streams.clear())
+    }
+}
