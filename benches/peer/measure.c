@@ -53,15 +53,27 @@ static int ascending(const void *left, const void *right)
 	return (a > b) - (a < b);
 }
 
-/* Contenders take turns, so that a noisy spell falls on all of them. The first round warms up. */
+/*
+ * Contenders take turns, in a changing order, so that a noisy spell and what one leaves in the
+ * CPU's caches fall on all of them. The first round warms up.
+ */
 void race(struct contender *contenders, size_t count, int rounds)
 {
 	double times[count][MOST_ROUNDS];
+	size_t order[count];
+	uint64_t seed = 4;
 
 	MUST(rounds <= MOST_ROUNDS);
+	for (size_t i = 0; i < count; i++)
+		order[i] = i;
 	for (int round = -1; round < rounds; round++)
-		for (size_t i = 0; i < count; i++)
+		for (size_t turn = 0; turn < count; turn++) {
+			size_t drawn = turn + next_random(&seed) % (count - turn), i = order[drawn];
+
+			order[drawn] = order[turn];
+			order[turn] = i;
 			times[i][round < 0 ? 0 : round] = contenders[i].run(contenders[i].arg);
+		}
 	for (size_t i = 0; i < count; i++) {
 		qsort(times[i], rounds, sizeof(double), ascending);
 		contenders[i].median = times[i][rounds / 2];
