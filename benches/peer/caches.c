@@ -91,7 +91,8 @@ struct cache *cache_open(const char *settings, size_t max_regions, size_t max_by
 		return cache;
 	}
 	MUST(pinfold_domain_open(&config, &cache->domain) == 0);
-	MUST(pinfold_domain_add_registrar(cache->domain, &ops, &cache->nic, &nic) == 0);
+	for (int i = 0; i < 2; i++)
+		MUST(pinfold_domain_add_registrar(cache->domain, &ops, &cache->nic, &nic) == 0);
 	return cache;
 }
 
@@ -122,12 +123,12 @@ void cache_close(struct cache *cache)
 
 static inline __attribute__((always_inline)) void
 run_ours(__typeof__(pinfold_acquire) *acquire, __typeof__(pinfold_release) *release,
-	 pinfold_domain *domain, const struct request *requests, size_t count, size_t laps)
+	 pinfold_domain *domain, uint32_t nic, const struct request *requests, size_t count, size_t laps)
 {
 	EACH_REQUEST {
 		struct pinfold_lease lease;
 
-		MUST(acquire(domain, 0, at->addr, at->len, PINFOLD_LOCAL_WRITE, &lease) == 0);
+		MUST(acquire(domain, nic, at->addr, at->len, PINFOLD_LOCAL_WRITE, &lease) == 0);
 		USE(lease.keys.lkey);
 		release(&lease);
 	}
@@ -150,9 +151,10 @@ static void run_ucx(ucs_rcache_t *rcache, const struct request *requests, size_t
 void cache_run(struct cache *cache, const struct request *requests, size_t count, size_t laps)
 {
 	if (cache->domain)
-		run_ours(pinfold_acquire, pinfold_release, cache->domain, requests, count, laps);
+		run_ours(pinfold_acquire, pinfold_release, cache->domain, cache->nic_in_use, requests,
+			 count, laps);
 	else if (cache->rcache)
 		run_ucx(cache->rcache, requests, count, laps);
 	else
-		run_ours(floor_acquire, floor_release, NULL, requests, count, laps);
+		run_ours(floor_acquire, floor_release, NULL, 0, requests, count, laps);
 }

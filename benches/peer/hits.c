@@ -52,7 +52,7 @@ static struct load *fill(const char *settings, const struct request *buffers, si
 		requests[i] = buffers[next_random(&seed) % regions];
 		if (regions > 1)
 			requests[i] = (struct request){
-				requests[i].addr + next_random(&seed) % (REGION - KIB), KIB
+				requests[i].addr + next_random(&seed) % (requests[i].len - KIB), KIB
 			};
 	}
 	*load = (struct load){ .cache = cache_open(settings, UNLIMITED, UNLIMITED),
@@ -62,27 +62,35 @@ static struct load *fill(const char *settings, const struct request *buffers, si
 	return load;
 }
 
-static void race_among(const char *work, size_t regions, double target)
+static void race_among(const char *work, struct request *buffers, size_t regions, uint32_t nic,
+		       double target)
 {
-	struct request *buffers = lay_out(regions, REGION);
 	struct load *ours = fill(MANUAL, buffers, regions), floor = *ours;
 	struct contender field[] = { { run_hits, ours, 0 },
 				     { run_hits, fill(NULL, buffers, regions), 0 },
 				     { run_hits, &floor, 0 } };
 
 	floor.cache = &(struct cache){ 0 };
+	ours->cache->nic_in_use = nic;
+	cache_run(ours->cache, buffers, regions, 1);
 	race(field, COUNT(field), ROUNDS);
-	if (regions == 1)
+	if (regions == 1 && nic == 0)
 		row("the floor: two empty calls", "ns", field[2].median, "UCX's hit", field[1].median,
-		    NO_TARGET, 0);
-	row(work, "ns", field[0].median, "UCX", field[1].median, AT_LEAST, target);
+		    ANY_COST, 0);
+	row(work, "ns", field[0].median, "UCX", field[1].median, target ? AT_LEAST : ANY_RATE, target);
 }
 
 void time_hits(void)
 {
-	race_among("hit, one hot buffer", 1, 1.6);
-	race_among("hit, random among 1,000", 1000, 2);
-	race_among("hit, random among 100,000", 100000, 3);
+	struct request *mixed = lay_out(1000, 4 * MIB);
+
+	for (size_t i = 0; i < 1000; i++)
+		mixed[i].len >>= i % 8;
+	race_among("hit, one hot buffer", lay_out(1, REGION), 1, 0, 1.6);
+	race_among("hit, random among 1,000", lay_out(1000, REGION), 1000, 0, 2);
+	race_among("hit, random among 100,000", lay_out(100000, REGION), 100000, 0, 3);
+	race_among("hit, one hot buffer, on its second NIC", lay_out(1, REGION), 1, 1, 0);
+	race_among("hit, random among 1,000 of 32 KiB to 4 MiB", mixed, 1000, 0, 0);
 }
 
 static double run_inlined(void *arg)

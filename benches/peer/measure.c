@@ -80,15 +80,16 @@ void race(struct contender *contenders, size_t count, int rounds)
 	}
 }
 
-/* AT_LEAST compares rates, so its ratio is theirs over ours; the others compare costs. */
+/* AT_LEAST bounds a rate, and AT_MOST a cost. */
 void row(const char *work, const char *unit, double ours, const char *against, double theirs,
 	 enum bound bound, double target)
 {
-	double ratio = bound == AT_LEAST ? theirs / ours : ours / theirs;
+	bool of_rates = bound == ANY_RATE || bound == AT_LEAST;
+	double ratio = of_rates ? theirs / ours : ours / theirs;
 
 	printf("| %s | %.1f %s | %s: %.1f %s | %.2fx %s |", work, ours, unit, against, theirs, unit,
-	       ratio, bound == AT_LEAST ? "the rate" : "the cost");
-	if (bound == NO_TARGET)
+	       ratio, of_rates ? "the rate" : "the cost");
+	if (bound == ANY_COST || bound == ANY_RATE)
 		puts(" | |");
 	else
 		printf(" %s %.2f | %s |\n", bound == AT_LEAST ? "≥" : "≤", target,

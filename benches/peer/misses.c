@@ -58,7 +58,7 @@ static void race_misses(const char *size, size_t len, size_t count, int rounds)
 	for (size_t i = 0; i < COUNT(settings); i++) {
 		snprintf(work, sizeof(work), "miss, %s, %s", size, names[i]);
 		row(work, "µs", field[i].median / 1e3, "bare", field[COUNT(settings)].median / 1e3,
-		    i == 0 ? AT_MOST : NO_TARGET, 1.15);
+		    i == 0 ? AT_MOST : ANY_COST, 1.15);
 		cache_close(batches[i].cache);
 	}
 	munmap(buffers->addr, count * (len + page_size));

@@ -40,6 +40,7 @@ struct cache {
 	struct nic nic;
 	pinfold_domain *domain; /* one of these two, or neither for the floor */
 	ucs_rcache_t *rcache;
+	uint32_t nic_in_use; /* pinfold has two, with the same callbacks */
 };
 /* `settings` are pinfold's; NULL opens UCX's rcache. */
 struct cache *cache_open(const char *settings, size_t max_regions, size_t max_bytes);
@@ -64,7 +65,7 @@ struct contender {
 };
 void race(struct contender *contenders, size_t count, int rounds);
 
-enum bound { NO_TARGET, AT_LEAST, AT_MOST };
+enum bound { ANY_COST, ANY_RATE, AT_LEAST, AT_MOST };
 void row(const char *work, const char *unit, double ours, const char *against, double theirs,
 	 enum bound bound, double target);
 

@@ -49,7 +49,7 @@ void count_steps(const char *settings)
 	double other = per_hit(settings, PTRACE_SINGLESTEP);
 
 	if (!settings) {
-		row("hit, counted", "instructions", manual, "UCX", other, NO_TARGET, 0);
+		row("hit, counted", "instructions", manual, "UCX", other, ANY_COST, 0);
 		return;
 	}
 	/* A traced system call stops twice. */
