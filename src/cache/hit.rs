@@ -77,6 +77,7 @@ impl<'a, T> Hold<'a, T> {
         addr..addr + self.slot.len.load(Relaxed)
     }
 
+    #[inline(always)]
     pub(crate) fn payload(self) -> &'a T {
         // SAFETY: the payload is a `T`, and is freed only when no slot holds the region.
         unsafe { &*self.region.payload.load(Relaxed).cast() }
@@ -101,10 +102,42 @@ impl<'a, T> Hold<'a, T> {
     }
 }
 
-impl<T> Cache<T> {
+impl<T: Payload> Hold<'_, T> {
+    /// The keys, if the marked region is open to this request.
+    #[inline(always)]
+    fn admit(self, wanted: Wanted, probe: impl Fn(Self) -> bool) -> Option<Keys> {
+        let region = self.region;
+        let gate = (!region.is_in_doubt()).then(|| region.gate())?;
+        if !region.covers(wanted.addr, wanted.len, wanted.rights) {
+            return None;
+        }
+        if gate.is_plain_for(wanted.nic) {
+            return Some(region.keys());
+        }
+        std::hint::cold_path();
+        // An event that the probe no longer sees in flight has reached the status word or the gate.
+        if gate.is_probed() && !(gate != Gate::CLOSED && probe(self) && self.is_open()) {
+            return None;
+        }
+        match gate.is_probed() && gate.nic() == wanted.nic {
+            true => Some(region.keys()),
+            false => self.payload().other_keys(wanted.nic),
+        }
+    }
+}
+
+/// What a hit needs to know of a region, beyond the cache's own record.
+pub(crate) trait Payload {
+    /// Its keys for a NIC other than its first.
+    fn other_keys(&self, nic: u32) -> Option<Keys>;
+}
+
+type Hit = (Keys, &'static Slot);
+
+impl<T: Payload> Cache<T> {
     /// The common hit, in a straight line. If it fails, [`Self::search`] may still succeed.
     #[inline(always)]
-    pub(crate) fn hit(&self, wanted: Wanted) -> Option<(Keys, &'static Slot)> {
+    pub(crate) fn hit(&self, wanted: Wanted) -> Option<Hit> {
         let lane = self.threads.quick_lane()?;
         let slot = lane.free_slot(1)?;
         let region = if slot.addr.load(Relaxed) == wanted.addr {
@@ -115,109 +148,98 @@ impl<T> Cache<T> {
             slot.remember(wanted.addr, region);
             region
         };
-        slot.mark(region);
-        if !region.is_in_doubt()
-            && region.gate().is_plain_for(wanted.nic)
-            && region.covers(wanted.addr, wanted.len, wanted.rights)
-        {
-            slot.len.store(wanted.len, Relaxed);
-            lane.count_hit(region.id());
-            return Some((region.keys(), slot));
-        }
-        std::hint::cold_path();
-        if slot.clear() {
-            self.cold.unsettled.store(true, Relaxed);
-        }
-        None
+        self.attempt(lane, slot, region, wanted, false, |_| false)
     }
 
-    /// Every other hit: any level, any NIC, regions that need a probe, and real fences.
+    /// Every other hit: any level, regions that need a probe, and real fences.
     ///
-    /// `keys_of` gives a region's keys for a NIC other than its first. `probe` says whether the
-    /// region is still true.
-    #[inline]
+    /// `probe` says whether a region is still true.
+    #[inline(always)]
     pub(crate) fn search(
         &self,
         wanted: Wanted,
-        keys_of: impl Fn(&T) -> Option<Keys>,
         probe: impl Fn(Hold<'_, T>) -> bool,
-    ) -> Option<(Keys, &'static Slot)> {
-        let lane = self.threads.lane()?;
+    ) -> Option<Hit> {
+        let lane = self.threads.quick_lane().or_else(|| self.threads.lane())?;
         let slot = lane.any_free_slot()?;
-        let attempt = |may_probe: bool, region: &Region| {
-            let Wanted {
-                addr, len, rights, ..
-            } = wanted;
-            if !region.covers(addr, len, rights) {
-                return ControlFlow::Continue(());
-            }
-            slot.mark(region);
-            if self.fenced {
-                fence(SeqCst);
-            }
-            slot.remember(addr, region);
-            slot.len.store(len, Relaxed);
-            let hold = Hold::new(slot, region);
-            if let Some(keys) = self.admit(hold, wanted, may_probe, &keys_of, &probe) {
-                lane.count_hit(region.id());
-                return ControlFlow::Break((keys, slot));
-            }
-            if slot.clear() && slot.must_settle() {
-                self.cold.unsettled.store(true, Relaxed);
-            }
-            ControlFlow::Continue(())
-        };
+        let Wanted {
+            nic,
+            addr,
+            len,
+            rights,
+        } = wanted;
         // Pre-registered memory must hit with no system call, even if another region holds it too.
-        let promised = self.promised.load(Relaxed) != 0;
-        let mut passes = [false, true].into_iter().skip(usize::from(!promised));
-        passes.find_map(|may_probe| {
-            self.each_candidate(lane, wanted, |region| attempt(may_probe, region))
-        })
-    }
-
-    #[inline]
-    fn admit(
-        &self,
-        hold: Hold<'_, T>,
-        wanted: Wanted,
-        may_probe: bool,
-        keys_of: impl Fn(&T) -> Option<Keys>,
-        probe: impl Fn(Hold<'_, T>) -> bool,
-    ) -> Option<Keys> {
-        let region = hold.region;
-        let gate = (!region.is_in_doubt()).then(|| region.gate())?;
-        if gate == Gate::CLOSED || !region.covers(wanted.addr, wanted.len, wanted.rights) {
-            return None;
+        let any_promised = self.promised.load(Relaxed) != 0;
+        for level in self.index.levels_for(len) {
+            if let Some(region) = self.index.hint(addr, level)
+                && region.covers(addr, len, rights)
+            {
+                lane.level.store(level, Relaxed);
+                slot.remember(addr, region);
+                let probe = |hold: Hold<'_, T>| !any_promised && probe(hold);
+                match self.attempt(lane, slot, region, wanted, self.fenced, probe) {
+                    None => break,
+                    hit => return hit,
+                }
+            }
         }
-        let keys = if gate.nic() == wanted.nic {
-            region.keys()
-        } else {
-            keys_of(hold.payload())?
+        let wanted = Wanted {
+            nic,
+            addr,
+            len,
+            rights,
         };
-        // An event that the probe no longer sees in flight has reached the status word or the gate.
-        (!gate.is_probed() || may_probe && probe(hold) && hold.is_open()).then_some(keys)
+        let unprobed = any_promised.then(|| self.search_chains(lane, slot, wanted, &|_| false));
+        unprobed
+            .flatten()
+            .or_else(|| self.search_chains(lane, slot, wanted, &probe))
     }
 
-    #[inline]
-    fn each_candidate<B>(
+    #[inline(never)]
+    fn search_chains(
         &self,
         lane: &Lane,
+        slot: &'static Slot,
         wanted: Wanted,
-        mut attempt: impl FnMut(&Region) -> ControlFlow<B>,
-    ) -> Option<B> {
-        let levels = || self.index.levels_for(wanted.len);
-        let hinted = levels().find_map(|level| {
-            let found = attempt(self.index.hint(wanted.addr, level)?).break_value()?;
-            lane.level.store(level, Relaxed);
-            Some(found)
-        });
-        hinted.or_else(|| {
-            levels().find_map(|level| {
-                self.index
-                    .near(wanted.addr, level, &mut attempt)
-                    .break_value()
-            })
-        })
+        probe: &dyn Fn(Hold<'_, T>) -> bool,
+    ) -> Option<Hit> {
+        let attempt = |region: &Region| {
+            if !region.covers(wanted.addr, wanted.len, wanted.rights) {
+                return ControlFlow::Continue(());
+            }
+            slot.remember(wanted.addr, region);
+            let hit = self.attempt(lane, slot, region, wanted, self.fenced, probe);
+            hit.map_or(ControlFlow::Continue(()), ControlFlow::Break)
+        };
+        let mut levels = self.index.levels_for(wanted.len);
+        levels.find_map(|level| self.index.near(wanted.addr, level, attempt).break_value())
+    }
+
+    /// Marks a free slot with a region that may be anything, and keeps it so if the region serves.
+    #[inline(always)]
+    fn attempt(
+        &self,
+        lane: &Lane,
+        slot: &'static Slot,
+        region: &Region,
+        wanted: Wanted,
+        fenced: bool,
+        probe: impl Fn(Hold<'_, T>) -> bool,
+    ) -> Option<Hit> {
+        slot.len.store(wanted.len, Relaxed);
+        slot.mark(region);
+        if fenced {
+            fence(SeqCst);
+        }
+        if let Some(keys) = Hold::new(slot, region).admit(wanted, probe) {
+            lane.count_hit(region.id());
+            return Some((keys, slot));
+        }
+        std::hint::cold_path();
+        if slot.clear() && (!fenced || slot.must_settle()) {
+            self.cold.unsettled.store(true, Relaxed);
+        }
+        None
     }
 
     /// Counts a hit that was found under the lock.

@@ -14,12 +14,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{io, iter, ptr};
 
 use super::region::Region;
-use crate::sys::platform::{AtomicPtr, AtomicU64, AtomicUsize, FIRST_BUCKETS, Table};
+use crate::sys::platform::{AtomicPtr, AtomicU64, AtomicUsize, FEWEST_HINTS, FIRST_BUCKETS, Table};
 
 pub(super) const MIN_LEVEL: u32 = 8;
 const HINTS_PER_BUCKET: usize = 4;
-/// A hint's low bits are a region's address. The rest are the share of the granule after its
-/// boundary that the region covers, as a binary fraction.
+/// A hint's low bits are a region's address, plus its level in the bits that alignment leaves free.
+/// The rest are the share of the granule after its boundary that it covers, as a binary fraction.
 const ADDRESS_BITS: u32 = 48;
 const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
 /// A lock-free reader gives up on a chain here, in case regions keep moving under it.
@@ -106,7 +106,7 @@ impl Index {
         unsafe { region.as_ref() }
     }
 
-    /// The likeliest region of this level to hold `addr`.
+    /// The likeliest region of this level, from [`MIN_LEVEL`] to 63, to hold `addr`.
     #[inline(always)]
     pub(super) fn hint(&self, addr: usize, level: u32) -> Option<&Region> {
         // The granule's number is now in the low bits, and the place within it in the high ones.
@@ -114,9 +114,15 @@ impl Index {
         let [below, above] = self.hints.pair(turned as usize);
         let (below, above) = (below.load(Acquire), above.load(Acquire));
         let hint = std::hint::select_unpredictable(turned < below, below, above);
-        self.follow(ptr::with_exposed_provenance_mut(
-            (hint & ADDRESS_MASK) as usize,
-        ))
+        let region = ((hint ^ u64::from(level)) & ADDRESS_MASK) as usize;
+        // An empty hint fails this too, since no level is zero.
+        if !region.is_multiple_of(align_of::<Region>()) {
+            return None;
+        }
+        // SAFETY: the hint is a region's, which keeps its type as long as the cache lasts.
+        Some(unsafe {
+            ptr::NonNull::new_unchecked(ptr::with_exposed_provenance_mut(region)).as_ref()
+        })
     }
 
     #[inline]
@@ -201,7 +207,7 @@ impl Index {
     }
 
     fn resize(&self, tables: &mut Tables, buckets: usize) -> io::Result<()> {
-        let hints = Table::dense(buckets * HINTS_PER_BUCKET + 1)?;
+        let hints = Table::dense(FEWEST_HINTS.max(buckets * HINTS_PER_BUCKET) + 1)?;
         let chains = Table::dense(buckets + 1)?;
         let regions: Vec<_> = self.all(tables.buckets).collect();
         self.hints.publish(&hints);
@@ -264,10 +270,9 @@ impl Index {
         }
     }
 
-    /// Makes this region the hint for its boundaries, and gives its level.
-    pub(super) fn add_hints(&self, region: &Region) -> u32 {
+    /// Makes this region the hint for its boundaries.
+    pub(super) fn add_hints(&self, region: &Region) {
         self.for_hints(region, |link, hint| link.store(hint, Release));
-        level_of(region.range().len())
     }
 
     fn for_hints(&self, region: &Region, mut apply: impl FnMut(&AtomicU64, u64)) {
@@ -280,7 +285,7 @@ impl Index {
         for boundary in range.start.div_ceil(1 << level)..=(range.end - 1) >> level {
             let covered = (range.end - (boundary << level)).min(1 << level) as u64;
             let share = (covered << (u64::BITS - level)).wrapping_sub(1);
-            let hint = share & !ADDRESS_MASK | address;
+            let hint = share & !ADDRESS_MASK | address | u64::from(level);
             apply(&self.hints.pair(boundary)[0], hint);
             // The table's spare last link repeats its first.
             apply(&self.hints.pair(boundary.wrapping_sub(1))[1], hint);

@@ -357,10 +357,7 @@ impl<'a, T> Locked<'a, T> {
             let region = self.region(id);
             region.set_keys(opening.keys);
             region.set_gate(Gate::open(opening.nic, opening.probed));
-            let level = self.cache.index.add_hints(region);
-            if let Some(lane) = self.cache.threads.lane() {
-                lane.level.store(level, Relaxed);
-            }
+            self.cache.index.add_hints(region);
         }
         if opening.promised {
             self.entry(id).promised = true;

@@ -29,7 +29,7 @@ use std::io;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-pub(crate) use self::hit::{Hold, Wanted};
+pub(crate) use self::hit::{Hold, Payload, Wanted};
 pub(crate) use self::ledger::{Doomed, Locked, Opening, Phase, Shape, Usage};
 pub(crate) use self::region::{MAX_NICS, RegionId};
 pub(crate) use self::slot::{Slot, SlotPool};

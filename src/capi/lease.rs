@@ -118,13 +118,17 @@ unsafe extern "C" fn acquire_slowly(
     // SAFETY: the header's contract.
     call(|| unsafe {
         let inner = input(domain.cast::<Inner>(), "domain")?;
-        output(lease.cast::<Lease>(), "lease")?.write(inner.acquire(
+        let lease = output(lease.cast::<Lease>(), "lease")?;
+        let wanted = || Wanted {
             nic,
-            addr.expose_provenance(),
+            addr: addr.expose_provenance(),
             len,
-            access,
-            None,
-        )?);
+            rights: access,
+        };
+        match inner.search(wanted()) {
+            Some(hit) => lease.write(hit),
+            None => lease.write(inner.acquire_missing(wanted(), None)?),
+        };
         Ok(())
     })
 }

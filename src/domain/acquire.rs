@@ -24,22 +24,18 @@ impl Inner {
         Some(Lease::shared(wanted.nic, self.cache.hit(wanted)?))
     }
 
-    #[inline]
-    fn search(&self, wanted: Wanted) -> Option<Lease> {
-        let keys_of =
-            |record: &super::record::Record| Some(record.grant(wanted.nic)?.registration.keys);
-        let found = self
-            .cache
-            .search(wanted, keys_of, |hold| self.passes_probe(hold));
+    #[inline(always)]
+    pub(crate) fn search(&self, wanted: Wanted) -> Option<Lease> {
+        let found = self.cache.search(wanted, |hold| self.passes_probe(hold));
         if self.cache.is_unsettled() && !self.is_inherited() {
             self.inbox.ring();
         }
         Some(Lease::shared(wanted.nic, found?))
     }
 
-    /// All of an acquire but [`Self::hit`].
+    /// All of an acquire but [`Self::hit`]. The arguments are apart so that they stay in registers.
     #[inline(never)]
-    pub(crate) fn acquire(
+    fn acquire(
         &self,
         nic: u32,
         addr: usize,
@@ -47,16 +43,29 @@ impl Inner {
         rights: u32,
         hint: Option<Kind>,
     ) -> Result<Lease> {
-        let wanted = Wanted {
+        match self.search(Wanted {
             nic,
             addr,
             len,
             rights,
-        };
-        match self.search(wanted) {
+        }) {
             Some(lease) => Ok(lease),
-            None => self.miss(Ask::new(wanted, Purpose::Cache).hinted(hint)),
+            None => self.acquire_missing(
+                Wanted {
+                    nic,
+                    addr,
+                    len,
+                    rights,
+                },
+                hint,
+            ),
         }
+    }
+
+    /// The rest of an acquire, once [`Self::search`] has failed.
+    #[inline(never)]
+    pub(crate) fn acquire_missing(&self, wanted: Wanted, hint: Option<Kind>) -> Result<Lease> {
+        self.miss(Ask::new(wanted, Purpose::Cache).hinted(hint))
     }
 
     #[inline(never)]

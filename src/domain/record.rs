@@ -4,9 +4,10 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::dmabuf::Buffer;
-use crate::Registration;
+use crate::cache::Payload;
 use crate::hmem::cacheable::DeviceRange;
 use crate::sys::process::lock;
+use crate::{Keys, Registration};
 
 const NICS_PER_SHELF: usize = 8;
 
@@ -71,6 +72,13 @@ pub(super) struct Record {
     extra: OnceLock<Box<Extra>>,
 }
 
+impl Payload for Record {
+    #[inline(always)]
+    fn other_keys(&self, nic: u32) -> Option<Keys> {
+        Some(self.later_grant(nic)?.registration.keys)
+    }
+}
+
 impl Record {
     pub(super) fn new(guard: Guard, backing: Option<Backing>) -> Box<Self> {
         let extra = match backing {
@@ -95,16 +103,19 @@ impl Record {
     /// A NIC's grant for the whole region.
     #[inline]
     pub(super) fn grant(&self, nic: u32) -> Option<&Grant> {
-        self.first
-            .get()
-            .filter(|first| first.nic == nic)
-            .or_else(|| {
-                let shelf = self.shelves().nth(nic as usize / NICS_PER_SHELF)?;
-                shelf.places[nic as usize % NICS_PER_SHELF].grant.get()
-            })
+        let first = self.first.get().filter(|first| first.nic == nic);
+        first.or_else(|| self.later_grant(nic))
     }
 
-    #[inline]
+    #[inline(always)]
+    fn later_grant(&self, nic: u32) -> Option<&Grant> {
+        let (mut shelf, mut place) = (&self.extra.get()?.shelf, nic as usize);
+        while place >= NICS_PER_SHELF {
+            (shelf, place) = (shelf.next.get()?, place - NICS_PER_SHELF);
+        }
+        shelf.places[place].grant.get()
+    }
+
     fn shelves(&self) -> impl Iterator<Item = &Shelf> {
         let first = self.extra.get().map(|extra| &extra.shelf);
         std::iter::successors(first, |shelf| shelf.next.get().map(Box::as_ref))

@@ -22,6 +22,8 @@ pub(crate) const THREADS: usize = 1 << 13;
 /// An eviction learns of this many of each thread's hits since the last one.
 pub(crate) const RECENT_HITS: usize = 1 << 9;
 pub(crate) const FIRST_BUCKETS: usize = 1 << 10;
+/// A small cache gets more hints than its share, so that few of them collide.
+pub(crate) const FEWEST_HINTS: usize = 1 << 15;
 pub(crate) const FIRST_SLOTS: usize = 4;
 pub(crate) const SLOTS_PER_BLOCK: usize = 1 << 10;
 

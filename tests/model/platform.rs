@@ -12,6 +12,7 @@ pub const REGIONS_PER_CHUNK: usize = 2;
 pub const THREADS: usize = 4;
 pub const RECENT_HITS: usize = 1;
 pub const FIRST_BUCKETS: usize = 2;
+pub const FEWEST_HINTS: usize = 2;
 pub const FIRST_SLOTS: usize = 2;
 pub const SLOTS_PER_BLOCK: usize = 2;
 

@@ -7,7 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::thread::JoinHandle;
 
 use crate::Keys;
-use crate::cache::{Cache, Locked, Opening, Shape, Slot, Usage, Wanted};
+use crate::cache::{Cache, Locked, Opening, Payload, Shape, Slot, Usage, Wanted};
 use crate::sys::platform::{AtomicU32, THREAD};
 
 const LEN: usize = 4096;
@@ -20,6 +20,12 @@ pub struct World {
     pub doubt: AtomicU32,
     /// For each key that works, its buffer. Loom fails any use that races with deregistering.
     nic: [UnsafeCell<Option<usize>>; 4],
+}
+
+impl Payload for usize {
+    fn other_keys(&self, _: u32) -> Option<Keys> {
+        None
+    }
 }
 
 fn range(buffer: usize) -> Range<usize> {
@@ -141,7 +147,7 @@ impl World {
 
     /// Both lock-free ways, as an acquire tries them.
     pub fn hit(&self, buffer: usize) -> Option<Lease> {
-        let search = || self.cache.search(wanted(buffer), |_| None, |_| true);
+        let search = || self.cache.search(wanted(buffer), |_| true);
         self.cache.hit(wanted(buffer)).or_else(search)
     }
 
