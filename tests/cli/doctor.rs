@@ -10,10 +10,10 @@ use serde_json::Value;
 
 use crate::{PINFOLD, assert_has, double, run};
 
-/// The doctor, on a machine whose libibverbs has these devices.
+/// The doctor, on a machine whose libibverbs has these devices, and whose sysfs has none.
 fn doctor(devices: &str) -> Command {
     let mut command = double::command(PINFOLD, devices);
-    command.arg("doctor");
+    command.arg("doctor").env("SYSFS_PATH", "/dev/null");
     command
 }
 
@@ -119,6 +119,41 @@ fn each_nic_is_tried() {
     ] {
         assert_has(&broken, part);
     }
+}
+
+#[test]
+fn hardware_that_no_program_can_reach_is_found_in_sysfs() {
+    let sysfs = tempfile::tempdir().unwrap();
+    let add = |path: &str, text: &str| {
+        let path = sysfs.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    };
+    let nic = |status| {
+        findings(
+            &report(doctor("").env("SYSFS_PATH", sysfs.path()), status),
+            "nic",
+        )
+    };
+
+    add("bus/pci/devices/0000:3b:00.0/vendor", "0x15b3\n");
+    add("bus/pci/devices/0000:3b:00.0/class", "0x020700\n");
+    assert_has(&nic(0), "sudo modprobe mlx5_ib");
+    add("class/infiniband/mlx5_0/node_type", "1: CA\n");
+    assert_has(&nic(1), "sudo modprobe ib_uverbs");
+    add("class/infiniband_verbs/uverbs9999/ibdev", "mlx5_0\n");
+    assert_has(&nic(1), "its /dev/infiniband/uverbs9999 is not here");
+
+    add("bus/pci/devices/0000:5e:00.0/vendor", "0x10de\n");
+    add("bus/pci/devices/0000:5e:00.0/class", "0x030200\n");
+    let mut command = doctor("");
+    command
+        .env("SYSFS_PATH", sysfs.path())
+        .env("CUDA_VISIBLE_DEVICES", "");
+    assert_has(
+        &findings(&report(&mut command, 1), "gpu"),
+        "warn cuda: a GPU is on the PCI bus, but",
+    );
 }
 
 #[test]

@@ -188,10 +188,16 @@ fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
+/// A path in sysfs, which `SYSFS_PATH` moves for this as it does for libibverbs.
+fn sysfs(path: &str) -> String {
+    let root = std::env::var("SYSFS_PATH").unwrap_or("/sys".into());
+    format!("{root}/{path}")
+}
+
 /// Whether there is a PCI device from this vendor, whose class starts as one of these does.
 fn is_on_the_bus(vendor: &str, classes: &[&str]) -> bool {
-    let bus = "/sys/bus/pci/devices";
-    names_in(bus).iter().any(|address| {
+    let bus = sysfs("bus/pci/devices");
+    names_in(&bus).iter().any(|address| {
         let field = |name| read(format!("{bus}/{address}/{name}")).unwrap_or_default();
         field("vendor") == vendor
             && classes

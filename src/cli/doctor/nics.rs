@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::container::Container;
 use super::finding::{Finding, quoted};
-use super::{is_on_the_bus, names_in, process, read, watches};
+use super::{is_on_the_bus, names_in, process, read, sysfs, watches};
 use crate::error::errno_of;
 use crate::{
     Domain, ErrorKind, LinkLayer, Nic, NicOptions, PortInfo, Result, Transport, Watch, rdma_devices,
@@ -17,7 +17,7 @@ const INSTALL: &str = "sudo apt install libibverbs1 ibverbs-providers";
 
 /// Adds to the domain the devices that open.
 pub(super) fn check(domain: &Domain, container: Container) -> Vec<Finding> {
-    let in_kernel = names_in("/sys/class/infiniband");
+    let in_kernel = names_in(sysfs("class/infiniband"));
     let names = match rdma_devices() {
         Ok(names) => names,
         Err(error) if in_kernel.is_empty() => {
@@ -61,9 +61,9 @@ pub(super) fn check(domain: &Domain, container: Container) -> Vec<Finding> {
 
 /// The character device through which a NIC is used, once `ib_uverbs` is loaded.
 fn device_file(name: &str) -> Option<String> {
-    let class = "/sys/class/infiniband_verbs";
+    let class = sysfs("class/infiniband_verbs");
     let serves = |file: &String| read(format!("{class}/{file}/ibdev")).as_deref() == Some(name);
-    let file = names_in(class).into_iter().find(serves)?;
+    let file = names_in(&class).into_iter().find(serves)?;
     Some(format!("/dev/infiniband/{file}"))
 }
 
@@ -145,7 +145,7 @@ fn port(port: &PortInfo) -> String {
 }
 
 fn bring_up(name: &str, ports: &[PortInfo]) -> String {
-    let class = Path::new("/sys/class/infiniband").join(name);
+    let class = Path::new(&sysfs("class/infiniband")).join(name);
     let netdev = read(class.join("parent")).or_else(|| names_in(class.join("device/net")).pop());
     match (ports.first().map(|port| port.link), netdev) {
         (Some(LinkLayer::Ethernet), Some(netdev)) => {
