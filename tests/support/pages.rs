@@ -19,10 +19,8 @@ impl Pages {
         let pages = Self(map.unwrap().into());
         for guard in [pages.at(0) - page(), pages.at(count)] {
             // SAFETY: the page is in this mapping, and nothing refers to it.
-            assert_eq!(
-                unsafe { libc::mprotect(guard as _, page(), libc::PROT_NONE) },
-                0
-            );
+            let protected = unsafe { libc::mprotect(guard as _, page(), libc::PROT_NONE) };
+            assert_eq!(protected, 0);
         }
         pages
     }
