@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::fill::{Ask, Purpose};
+use super::plan::{Ask, Purpose};
 use super::{Domain, Inner, Lease, Nic};
 use crate::cache::Wanted;
 use crate::hmem::Kind;

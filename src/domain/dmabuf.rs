@@ -5,8 +5,8 @@ use std::ops::{Range, RangeInclusive};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use super::fill::{Ask, Purpose};
 use super::inner::Locked;
+use super::plan::{Ask, Purpose};
 use super::record::{Backing, Record};
 use super::{Domain, Lease, Nic};
 use crate::cache::{RegionId, Wanted};

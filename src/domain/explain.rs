@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
-use super::fill::Ask;
+use super::plan::Ask;
 use crate::cache::Wanted;
 use crate::sys::maps::Maps;
 use crate::sys::process::page_size;

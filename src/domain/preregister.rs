@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, thread};
 
-use super::fill::{Ask, Filling, Purpose};
+use super::fill::Filling;
 use super::lease::Hold;
+use super::plan::{Ask, Purpose};
 use super::{Domain, Inner, Lease, Nic};
 use crate::cache::Wanted;
 use crate::sys::process::{lock, page_size, whole_pages};

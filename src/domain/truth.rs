@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::errno::Errno;
 
 use super::Inner;
-use super::fill::Ask;
 use super::lease::Hold;
+use super::plan::Ask;
 use super::record::{Backing, Guard, Record};
 use crate::cache::{Phase, RegionId};
 use crate::sys::module::{DEAD, Module};
