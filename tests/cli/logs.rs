@@ -39,10 +39,8 @@ fn a_rust_program_keeps_its_logger() {
     let _domain = pinfold::Domain::open(&pinfold::Config::default()).unwrap();
 
     // SAFETY: the callback does nothing.
-    assert_eq!(
-        unsafe { pinfold_log_add(1, ignore, ptr::null_mut()) },
-        -libc::EBUSY
-    );
+    let added = unsafe { pinfold_log_add(1, ignore, ptr::null_mut()) };
+    assert_eq!(added, -libc::EBUSY);
     assert_eq!(log::max_level(), LevelFilter::Debug);
     assert_has(&DIARY.0.lock().unwrap(), "has a logger");
 }
