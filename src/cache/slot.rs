@@ -116,7 +116,7 @@ impl SlotPool {
         let mut free = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if free.len() < count {
             let block = Table::<Slot>::sparse(count.max(SLOTS_PER_BLOCK))?;
-            free.extend(Box::leak(Box::new(block)).iter());
+            free.extend(block.leak().iter());
         }
         let rest = free.len() - count;
         Ok(free.split_off(rest))

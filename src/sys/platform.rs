@@ -95,6 +95,13 @@ impl<T: Blank> Table<T> {
         })
     }
 
+    /// Keeps the table for good, and leaves nothing on the heap for a leak checker to report.
+    pub(crate) fn leak(self) -> &'static [T] {
+        let table = std::mem::ManuallyDrop::new(self);
+        // SAFETY: the mapping holds `len` valid items, and is now never unmapped.
+        unsafe { std::slice::from_raw_parts(table.first.as_ptr(), table.len) }
+    }
+
     /// Gives the memory back. Readers may go on, and see blank items.
     pub(crate) fn discard(&self) {
         // SAFETY: the items are atomics, for which a concurrent reset to zero is a valid store.

@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr;
 use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use super::platform::Table;
@@ -12,21 +12,25 @@ use super::platform::Table;
 pub(crate) struct PerProcess<T> {
     /// Points into memory that a fork wipes.
     cell: AtomicPtr<AtomicPtr<T>>,
+    /// The value again, for leak checkers, which do not look in that memory.
+    root: AtomicPtr<T>,
 }
 
 impl<T: Default + Send + Sync + 'static> PerProcess<T> {
     pub(crate) const fn new() -> Self {
         Self {
             cell: AtomicPtr::new(ptr::null_mut()),
+            root: AtomicPtr::new(ptr::null_mut()),
         }
     }
 
     pub(crate) fn get(&self) -> io::Result<&'static T> {
-        let cell = install(&self.cell, || {
-            let table = Box::leak(Box::new(Table::<AtomicPtr<T>>::sparse(1)?));
-            Ok(&table[0])
-        })?;
-        install(cell, || Ok(Box::leak(Box::default())))
+        let cell = install(&self.cell, || Ok(&Table::sparse(1)?.leak()[0]))?;
+        install(cell, || {
+            let value = Box::leak(Box::default());
+            self.root.store(value, Relaxed);
+            Ok(value)
+        })
     }
 }
 

@@ -59,6 +59,10 @@ impl<T: Blank> Table<T> {
         Self::sparse(len)
     }
 
+    pub fn leak(self) -> &'static [T] {
+        self.0.leak()
+    }
+
     pub fn discard(&self) {}
 }
 
