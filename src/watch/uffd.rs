@@ -28,8 +28,9 @@ static SHARED: PerProcess<Mutex<Option<Arc<Shared>>>> = PerProcess::new();
 
 struct Shared {
     uffd: Uffd,
+    maps: Maps,
     /// Locked while a mapping is newly watched.
-    maps: Mutex<Maps>,
+    arming: Mutex<()>,
     /// Locked while events are read. Never grows, since its holders must not allocate.
     inboxes: Mutex<Vec<Arc<Inbox>>>,
 }
@@ -38,8 +39,18 @@ fn unavailable(error: impl Into<io::Error>, cause: &str) -> Error {
     Error::new(ErrorKind::Unavailable, errno_of(&error.into()), cause)
 }
 
+fn is_under_valgrind() -> bool {
+    std::env::var_os("LD_PRELOAD").is_some_and(|list| list.to_string_lossy().contains("vgpreload_"))
+}
+
 impl Shared {
     fn start() -> Result<Arc<Self>> {
+        if is_under_valgrind() {
+            let cause = "valgrind runs one thread at a time, so an unmap could wait for ever";
+            return Err(
+                unavailable(nix::errno::Errno::EOPNOTSUPP, cause).remedy("use another watch")
+            );
+        }
         let uffd = Uffd::open().map_err(|errno| {
             unavailable(errno, "cannot open a userfaultfd").remedy(
                 "it needs Linux 5.13 or later, and a seccomp profile that allows userfaultfd",
@@ -50,7 +61,8 @@ impl Shared {
         })?;
         let shared = Arc::new(Self {
             uffd,
-            maps: Mutex::new(maps),
+            maps,
+            arming: Mutex::new(()),
             inboxes: Mutex::new(Vec::with_capacity(MOST_DOMAINS)),
         });
         shared.try_the_probe().map_err(|error| {
@@ -143,10 +155,15 @@ impl UffdWatch {
         let Shared {
             uffd,
             maps,
+            arming,
             inboxes,
         } = &*self.shared;
-        let maps = (uffd.probe(pages) != Probe::Watched).then(|| lock(maps));
-        let Some(maps) = maps.filter(|_| !self.is_watched(pages)) else {
+        // On shared memory the probe would map pages that another userfaultfd is holding back.
+        if !maps.is_anonymous(pages.start) {
+            return false;
+        }
+        let turn = (uffd.probe(pages) != Probe::Watched).then(|| lock(arming));
+        let Some(_turn) = turn.filter(|_| !self.is_watched(pages)) else {
             // The probe is satisfied by any userfaultfd. This fails if it is another library's.
             return uffd.watch(pages).is_ok();
         };
