@@ -3,6 +3,16 @@
 #[macro_use]
 mod setting;
 
+mod company;
+mod confined;
+mod faults;
+mod filter;
+mod fork;
+mod hits;
+mod programs;
+mod rig;
+mod stress;
 #[path = "../support/mod.rs"]
 mod support;
 mod table;
+mod unpinning;

@@ -1,6 +1,10 @@
 //! Where a test runs: in a process of its own, natively or in the guest.
 
 use std::process::Command;
+use std::sync::{Mutex, Once};
+
+use crate::rig::{Rig, in_child};
+use crate::support::Pages;
 
 const INSIDE: &str = "CHANGES_TEST_PROCESS";
 
@@ -23,40 +27,82 @@ macro_rules! isolated {
 }
 
 pub fn isolate(watches: &[&str], test: impl Fn(&str)) {
-    if let Ok(watch) = std::env::var(INSIDE) {
+    let test = |watch: &str| {
         nix::unistd::alarm::set(300);
+        exempt_from_memlock(false);
+        test(watch);
+    };
+    if let Ok(watch) = std::env::var(INSIDE) {
         return test(&watch);
     }
+    // io_uring counts pinned memory against a limit that all of a user's processes share.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let thread = std::thread::current();
     let name = thread.name().unwrap();
     for watch in watches {
-        if watch.starts_with("module") && !in_guest() {
+        if in_guest() {
+            // Loading a program and its libraries takes seconds there, so do it once and fork.
+            // That is safe because the script runs one test at a time.
+            static LOADED: Once = Once::new();
+            LOADED.call_once(|| drop(Rig::new("none").lease(Pages::new(1).all())));
+            in_child(|| test(watch));
+        } else if watch.starts_with("module") {
             println!("{name} under {watch}: skipped: needs the guest (tools/guest-tests)");
-            continue;
+        } else {
+            run_again(name, watch);
         }
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([
-            name,
-            "--exact",
-            "--include-ignored",
-            "--nocapture",
-            "--quiet",
-        ]);
-        let output = succeed(command.env(INSIDE, watch));
-        assert!(output.contains("1 passed"), "{name} did not run: {output}");
-        let is_news = |line: &&str| {
-            !["running 1", "test result", "."]
-                .iter()
-                .any(|noise| line.starts_with(noise))
-        };
-        for line in output
-            .lines()
-            .filter(|line| !line.is_empty())
-            .filter(is_news)
-        {
+    }
+}
+
+fn run_again(name: &str, watch: &str) {
+    const NOISE: [&str; 3] = ["running 1", "test result", "."];
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([
+        name,
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+        "--quiet",
+    ]);
+    let output = succeed(command.env(INSIDE, watch));
+    assert!(output.contains("1 passed"), "{name} did not run: {output}");
+    for line in output.lines() {
+        if !line.is_empty() && !NOISE.iter().any(|noise| line.starts_with(noise)) {
             println!("{line}");
         }
     }
+}
+
+/// For a test that gains nothing from the guest but its first watch, `module`.
+pub fn module_in_guest<'a>(watches: &'a [&'a str]) -> &'a [&'a str] {
+    if in_guest() { &watches[..1] } else { watches }
+}
+
+/// Whether this thread may pin past its memlock limit from now on. Only root can.
+///
+/// Tests start without that right, since new kernels leave io_uring's pins out of `VmPin` for
+/// those who have it.
+pub fn exempt_from_memlock(wanted: bool) -> bool {
+    const IPC_LOCK: u32 = 1 << 14;
+    let sets = change_capabilities(|[effective, permitted, ..]| {
+        *effective = *effective & !IPC_LOCK | if wanted { *permitted & IPC_LOCK } else { 0 };
+    });
+    sets[0] & IPC_LOCK != 0
+}
+
+pub fn change_capabilities(change: impl FnOnce(&mut [u32; 6])) -> [u32; 6] {
+    let (mut version_3, mut sets) = ([0x2008_0522u32, 0], [0u32; 6]);
+    // SAFETY: the arrays have the layouts of the header and the data that both calls take.
+    unsafe {
+        assert_eq!(
+            libc::syscall(libc::SYS_capget, &mut version_3, &mut sets),
+            0
+        );
+        change(&mut sets);
+        assert_eq!(libc::syscall(libc::SYS_capset, &version_3, &sets), 0);
+    }
+    sets
 }
 
 /// Runs a command that must succeed, and gives what it printed.

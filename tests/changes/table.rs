@@ -3,7 +3,7 @@
 use pinfold::cli::selftest::{self, Effect, Options, Report, Row, Verdict};
 use pinfold::{Config, Watch};
 
-use crate::setting::{in_guest, kernel_is_before};
+use crate::setting::{in_guest, kernel_is_before, module_in_guest};
 
 const WATCHES: [&str; 6] = [
     "module",
@@ -40,7 +40,13 @@ fn may_skip(row: &Row, on_ring: bool) -> bool {
     SINCE
         .iter()
         .any(|&(part, version)| is(part) && kernel_is_before(version))
-        || on_ring && (is("read-only key") || is("private file") && kernel_is_before((6, 5)))
+        || is("read-only key, shared file") && kernel_is_before((6, 2))
+        || on_ring && is("read-only key")
+        || on_ring
+            && kernel_is_before((6, 5))
+            && ["private file", "SHM_REMAP", "System V"]
+                .into_iter()
+                .any(is)
         || (on_ring || !in_guest()) && GUEST_ONLY.into_iter().any(is)
 }
 
@@ -80,6 +86,13 @@ fn check(watch: &str, device: Option<&str>) -> Report {
         uffd_probe: Some(watch != "uffd unprobed"),
         invalidate: watch != "manual unreported",
         disturb_the_node: in_guest() && device.is_some(),
+        // There each deregistration waits for an RCU grace period, which is long under emulation.
+        only: if in_guest() && device.is_none() && kernel_is_before((6, 5)) {
+            "memfd"
+        } else {
+            ""
+        }
+        .into(),
         ..Options::default()
     });
     let report = report.unwrap();
@@ -99,7 +112,7 @@ fn check(watch: &str, device: Option<&str>) -> Report {
 }
 
 isolated! {
-    fn on_io_uring(watch in if in_guest() { &WATCHES[..2] } else { &WATCHES[..] }) {
+    fn on_io_uring(watch in module_in_guest(&WATCHES)) {
         check(watch, None);
     }
 

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The table of memory changes on Soft-RoCE, and leases under fire, with the module.
+# host: make -s -C tests/c LIB="$BIN/deps" guest
 . tests/guest/lib.sh
 
 # Some changes need a real file system, swap, or KSM at work.
@@ -24,3 +25,8 @@ swapon "$disk/swap"
 echo 1 >/sys/kernel/mm/ksm/run
 
 TMPDIR=$disk cargo_test changes --include-ignored --nocapture --test-threads 1 table::on_
+trap - EXIT
+restore
+
+cargo_test changes --include-ignored --nocapture --test-threads 1 \
+	--skip table:: --skip _sanitizer --skip valgrind --skip hooked --skip notice_a_stale

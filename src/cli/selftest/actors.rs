@@ -14,10 +14,11 @@ use super::{Step, refused, skip};
 const STACK: usize = 1 << 20;
 
 /// A forked process, which is killed when this is dropped or its parent dies.
-pub(super) struct Child(Pid);
+pub struct Child(Pid);
 
 impl Child {
-    pub(super) fn fork(work: impl FnOnce() -> bool) -> nix::Result<Self> {
+    /// Runs `work`, which says whether it succeeded. No other thread but pinfold's may be at work.
+    pub fn fork(work: impl FnOnce() -> bool) -> nix::Result<Self> {
         // SAFETY: the only other threads are pinfold's, whose locks a child does not take.
         if let ForkResult::Parent { child } = unsafe { unistd::fork() }? {
             return Ok(Self(child));
@@ -29,7 +30,7 @@ impl Child {
     }
 
     /// A child that only keeps its copy of the memory.
-    pub(super) fn idle() -> Step<Self> {
+    pub fn idle() -> Step<Self> {
         let pause = || loop {
             unistd::pause();
         };
@@ -37,7 +38,7 @@ impl Child {
     }
 
     /// Fails unless the work succeeded, with the signal that ended it if there was one.
-    pub(super) fn wait(self) -> Result<(), Option<Signal>> {
+    pub fn wait(self) -> Result<(), Option<Signal>> {
         match waitpid(std::mem::ManuallyDrop::new(self).0, None) {
             Ok(WaitStatus::Exited(_, 0)) => Ok(()),
             Ok(WaitStatus::Signaled(_, signal, _)) => Err(Some(signal)),

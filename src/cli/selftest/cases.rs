@@ -64,6 +64,7 @@ impl Case {
             cached: false,
             hits: 0,
             registrations: 0,
+            milliseconds: 0,
         }
     }
 }

@@ -7,21 +7,40 @@ use super::Step;
 const API: usize = 0xAA;
 const USER_MODE_ONLY: i32 = 1;
 const MODE_WRITE_PROTECT: usize = 2;
+const MODE_MINOR: usize = 4;
 
+const REGISTER: u8 = 0;
 pub(super) const COPY: u8 = 3;
 pub(super) const MOVE: u8 = 5;
+const CONTINUE: u8 = 7;
+const HANDSHAKE: u8 = 0x3F;
 
-pub(super) struct ForeignUffd(OwnedFd);
+/// It asks for no event, and nothing here faults on its ranges, so it needs no reader.
+pub struct ForeignUffd(OwnedFd);
 
 impl ForeignUffd {
-    /// It asks for no event and protects nothing, so it needs no reader.
-    pub(super) fn on(addr: usize, len: usize) -> Step<Self> {
+    /// Takes a range, and protects none of it.
+    pub fn on(addr: usize, len: usize) -> Step<Self> {
+        Self::with_mode(addr, len, MODE_WRITE_PROTECT)
+    }
+
+    /// Takes a range of shared memory, whose pages are then its to map.
+    pub fn gating(addr: usize, len: usize) -> Step<Self> {
+        Self::with_mode(addr, len, MODE_MINOR)
+    }
+
+    fn with_mode(addr: usize, len: usize, mode: usize) -> Step<Self> {
         let fd = raw!(SYS_userfaultfd(libc::O_CLOEXEC | USER_MODE_ONLY))?;
         // SAFETY: the descriptor is new, so nobody else owns it.
         let uffd = Self(unsafe { OwnedFd::from_raw_fd(fd as i32) });
-        uffd.ask(0x3F, [API, 0, 0])?;
-        uffd.ask(0, [addr, len, MODE_WRITE_PROTECT, 0])?;
+        uffd.ask(HANDSHAKE, [API, 0, 0])?;
+        uffd.ask(REGISTER, [addr, len, mode, 0])?;
         Ok(uffd)
+    }
+
+    /// Maps pages that it gates. It fails if they are mapped already.
+    pub fn admit(&self, addr: usize, len: usize) -> Step {
+        self.ask(CONTINUE, [addr, len, 0, 0])
     }
 
     /// `UFFDIO_COPY` or `UFFDIO_MOVE`.

@@ -286,10 +286,6 @@ impl Scene {
         std::hint::black_box(vec![vec![1u8; len]; 16]);
     }
 
-    pub(super) fn has_file(&self) -> bool {
-        self.file.is_some()
-    }
-
     pub(super) fn fd(&self) -> i32 {
         self.file.as_ref().map_or(-1, File::as_raw_fd)
     }

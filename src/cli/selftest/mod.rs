@@ -30,7 +30,10 @@ mod report;
 mod trial;
 mod worker;
 
+pub use self::actors::Child;
 pub use self::cases::Effect;
+pub use self::device::{Device, Key};
+pub use self::foreign::ForeignUffd;
 pub use self::report::{Report, Row, Verdict};
 use crate::{Config, Error, Result, Watch};
 
@@ -90,7 +93,7 @@ pub fn run(options: &Options) -> Result<Report> {
 }
 
 /// A step of a case, or the verdict that ends the case early.
-type Step<T = ()> = std::result::Result<T, Verdict>;
+pub type Step<T = ()> = std::result::Result<T, Verdict>;
 
 fn skip<T>(why: impl Into<String>) -> Step<T> {
     Err(Verdict::Skipped(why.into()))

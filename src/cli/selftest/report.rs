@@ -50,6 +50,8 @@ pub struct Row {
     pub hits: u64,
     /// Registrations in the whole case.
     pub registrations: u64,
+    /// How long it took.
+    pub milliseconds: u64,
 }
 
 impl Row {

@@ -1,9 +1,11 @@
 //! The steps that every case goes through.
 
+use std::time::Instant;
+
 use super::cases::{Case, Effect, Needs};
 use super::device::{Device, Key};
 use super::memory::Scene;
-use super::{Options, Report, Row, Step, Verdict, skip};
+use super::{Options, Report, Row, Step, Verdict, refused, skip};
 use crate::{Access, Domain, Error, Lease, Nic, Result, Watch};
 
 pub(super) struct Bench<'a> {
@@ -49,7 +51,7 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn run(&mut self, case: &Case) -> Row {
-        let (before, mut cached) = (self.domain.stats(), false);
+        let (started, before, mut cached) = (Instant::now(), self.domain.stats(), false);
         let verdict = match (self.attempt(case, &mut cached), self.exception(case)) {
             (Ok(()), _) => Verdict::Fresh,
             (Err(Verdict::Stale(_)), Some(why)) => Verdict::Exception(why.into()),
@@ -61,6 +63,7 @@ impl<'a> Bench<'a> {
             cached,
             hits: after.hits - before.hits,
             registrations: after.registrations - before.registrations,
+            milliseconds: started.elapsed().as_millis() as u64,
             ..case.row(verdict)
         }
     }
@@ -85,11 +88,7 @@ impl<'a> Bench<'a> {
         if !case.memory.is_only_read() {
             scene.write(self.next_byte())?;
         }
-        // Kernels differ in which files they pin. If no cache could get a key, there is none to test.
-        let first = self.lease(&scene).map_err(|error| match error.errno() {
-            libc::EFAULT | libc::EOPNOTSUPP if scene.has_file() => super::refused("the pin", error),
-            _ => failed(error),
-        })?;
+        let first = self.lease(&scene)?;
         let seen = self
             .device
             .read(scene.addr, scene.len, first.keys(), Key::Local);
@@ -131,18 +130,34 @@ impl<'a> Bench<'a> {
         self.byte
     }
 
-    fn lease(&self, scene: &Scene) -> Result<Lease> {
+    /// Kernels and devices differ in what they pin. Where no key can be had, none can be stale.
+    fn lease(&self, scene: &Scene) -> Step<Lease> {
+        let (addr, len, access) = (scene.addr as _, scene.len, scene.access());
         // SAFETY: the only peer is the loopback, and no reference points into a scene's memory.
         unsafe {
             self.domain
-                .acquire_raw(self.nic, scene.addr as _, scene.len, scene.access())
+                .acquire_raw(self.nic, addr, len, access)
+                .map_err(|error| {
+                    let is_refusal = matches!(
+                        error.errno(),
+                        libc::EFAULT | libc::EOPNOTSUPP | libc::EINVAL
+                    ) && self
+                        .domain
+                        .acquire_exact(self.nic, addr, len, access)
+                        .is_err();
+                    if is_refusal {
+                        refused("the pin", error)
+                    } else {
+                        failed(error)
+                    }
+                })
         }
     }
 
     /// A lease, and whether it needed no registration.
     fn hits(&self, scene: &Scene) -> Step<(Lease, bool)> {
         let before = self.domain.stats().registrations;
-        let lease = self.lease(scene).map_err(failed)?;
+        let lease = self.lease(scene)?;
         Ok((lease, self.domain.stats().registrations == before))
     }
 
