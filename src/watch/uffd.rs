@@ -118,6 +118,14 @@ fn post(inboxes: &[Arc<Inbox>], range: &Range<usize>, uffd_only: bool) {
     }
 }
 
+/// A probe cannot span mappings, and a watched heap gains one each time it grows. Halving finds
+/// a seam in two probes for each doubling of the length.
+#[cold]
+fn both_halves(pages: &Range<usize>, pass: impl Fn(&Range<usize>) -> bool) -> bool {
+    let middle = pages.start + pages.len() / page_size() / 2 * page_size();
+    middle > pages.start && pass(&(pages.start..middle)) && pass(&(middle..pages.end))
+}
+
 /// One domain's share in the process's userfaultfd.
 pub(crate) struct UffdWatch {
     shared: Arc<Shared>,
@@ -150,42 +158,55 @@ impl UffdWatch {
         })
     }
 
-    /// Watches the whole mapping around these pages, if it is private and anonymous.
+    /// Watches the whole mappings around these pages, if all are private and anonymous.
     pub(crate) fn arm(&self, pages: &Range<usize>) -> bool {
-        let Shared {
-            uffd,
-            maps,
-            arming,
-            inboxes,
-        } = &*self.shared;
+        let Shared { uffd, maps, .. } = &*self.shared;
         // On shared memory the probe would map pages that another userfaultfd is holding back.
         if !maps.is_anonymous(pages.start) {
             return false;
         }
-        let turn = (uffd.probe(pages) != Probe::Watched).then(|| lock(arming));
-        let Some(_turn) = turn.filter(|_| !self.is_watched(pages)) else {
-            // The probe is satisfied by any userfaultfd. This fails if it is another library's.
+        // The probe is satisfied by any userfaultfd. `watch` fails if it is another library's.
+        if self.probe_when_quiet(pages) {
             return uffd.watch(pages).is_ok();
-        };
-        let Ok(Some(mapping)) = maps.at(pages.start) else {
-            return false;
-        };
-        if !mapping.private_anonymous || mapping.range.end < pages.end {
-            return false;
         }
-        // Regions left here by a mapping that went with no event would pass their probes again.
-        post(&lock(inboxes), &mapping.range, true);
-        uffd.watch(&mapping.range).is_ok()
+        let _turn = lock(&self.shared.arming);
+        let mut next = pages.start;
+        while next < pages.end {
+            let mapping = maps.at(next).unwrap_or(None);
+            let Some(mapping) = mapping.filter(|mapping| mapping.private_anonymous) else {
+                return false;
+            };
+            let mut part = next..mapping.range.end.min(pages.end);
+            next = part.end;
+            if !self.probe_when_quiet(&part) {
+                part = mapping.range;
+                // Regions left by a mapping that went with no event would pass their probes again.
+                post(&lock(&self.shared.inboxes), &part, true);
+            }
+            if uffd.watch(&part).is_err() {
+                return false;
+            }
+        }
+        true
     }
 
-    /// One system call, that fails while any thread is unmapping.
+    /// One system call, if the pages lie in one mapping. It fails while any thread is unmapping.
     #[inline]
     pub(crate) fn is_watched_now(&self, pages: &Range<usize>) -> bool {
-        self.shared.uffd.probe(pages) == Probe::Watched
+        match self.shared.uffd.probe(pages) {
+            Probe::Watched => true,
+            Probe::EventInFlight => false,
+            Probe::Unwatched => both_halves(pages, |half| self.is_watched_now(half)),
+        }
     }
 
-    /// Whether the pages lie in one watched mapping. Its events are then read, or being read.
+    /// Whether the pages lie in watched mappings. Their events are then read, or being read.
     pub(crate) fn is_watched(&self, pages: &Range<usize>) -> bool {
+        self.probe_when_quiet(pages) || both_halves(pages, |half| self.is_watched(half))
+    }
+
+    /// Whether the pages lie in one watched mapping, once no event is in flight.
+    fn probe_when_quiet(&self, pages: &Range<usize>) -> bool {
         let mut waiting_since = None;
         loop {
             let probe = self.shared.uffd.probe(pages);

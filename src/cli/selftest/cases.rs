@@ -148,6 +148,9 @@ const MAPPING: &[Case] = table! { s:
     Private, Replaces, "SHM_REMAP, shmdt, mmap, a lease beside it", Probe => s.unmap_silently(ALL), s.map_over(PAGES..PAGES + 1), s.fill_hole(ALL), s.lease(PAGES..PAGES + 1);
     Private, Replaces, "SHM_REMAP, shmdt, mremap of cached pages there", Probe => s.map_spare(), s.lease(SPARE), s.unmap_silently(ALL), s.move_to(SPARE, ALL, 0);
     Private, Replaces, "SHM_REMAP, shmdt, mremap grows over the hole", Notifier => s.unmap_silently(HALF..PAGES), s.resize(HALF, PAGES);
+    Split, Keeps, "no change" => nothing();
+    Split, Replaces, "munmap, mmap, of a page of the second" => s.map_again(MIDDLE);
+    Split, Replaces, "SHM_REMAP, shmdt, mmap, of a page of the second", Probe => s.unmap_silently(MIDDLE), s.fill_hole(MIDDLE);
     GrowsDown, Replaces, "SHM_REMAP, shmdt, it grows over the hole", Notifier => s.unmap_silently(0..HALF);
     GrowsDown, Replaces, "munmap, it grows over the hole" => s.unmap(0..HALF);
 };

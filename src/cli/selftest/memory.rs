@@ -26,6 +26,7 @@ const LARGE_BLOCK: usize = 40 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Memory {
     Private,
+    Split,
     Locked,
     GrowsDown,
     Mergeable,
@@ -56,6 +57,7 @@ impl Memory {
     pub(super) fn name(self) -> &'static str {
         match self {
             Private => "private",
+            Split => "two mappings",
             Locked => "locked",
             GrowsDown => "growing stack",
             Mergeable => "mergeable",
@@ -256,6 +258,7 @@ impl Scene {
     fn prepare(&mut self) -> Step {
         match self.memory {
             Locked => drop(call!(mlock(self.addr, self.len))?),
+            Split => self.advise_on(3..PAGES, libc::MADV_DONTDUMP)?,
             Mergeable => self.advise(libc::MADV_MERGEABLE)?,
             Collapsible => self.advise(libc::MADV_NOHUGEPAGE)?,
             Thp | ReadHugeZeros => self.advise(libc::MADV_HUGEPAGE)?,
