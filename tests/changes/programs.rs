@@ -23,7 +23,7 @@ fn program(name: &str) -> PathBuf {
 
 /// Runs one of the churning programs, and checks which watch it had and that it hit.
 fn churn(command: &mut Command, memory: &str, watch: &str) -> String {
-    let rounds = if in_guest() { "40" } else { "500" };
+    let rounds = if in_guest() { "100" } else { "500" };
     let output = succeed(command.args([memory, rounds]).env("PINFOLD_WATCH", watch));
     assert!(output.contains("none stale"), "{output}");
     assert_eq!(output.contains(" 0 hits"), watch == "none", "{output}");
@@ -31,11 +31,14 @@ fn churn(command: &mut Command, memory: &str, watch: &str) -> String {
 }
 
 fn preloading(library: &str, watch: &str) {
-    let output = churn(
-        Command::new(program("churn")).env("LD_PRELOAD", library),
-        "malloc",
-        watch,
-    );
+    let mut command = Command::new(program("churn"));
+    // mimalloc would keep freed pages for longer than the run lasts. Its releases differ in the names.
+    command.envs([
+        ("MIMALLOC_PAGE_RESET", "1"),
+        ("MIMALLOC_DECOMMIT_DELAY", "0"),
+        ("MIMALLOC_PURGE_DELAY", "0"),
+    ]);
+    let output = churn(command.env("LD_PRELOAD", library), "malloc", watch);
     assert!(
         output.contains(library),
         "it was not the allocator: {output}"

@@ -81,11 +81,7 @@ fn stress(settings: &str, transfers: u64) {
 }
 
 fn scaled(native: u64) -> u64 {
-    if in_guest() {
-        native.min(400_000) / 100
-    } else {
-        native
-    }
+    if in_guest() { native / 100 } else { native }
 }
 
 isolated! {

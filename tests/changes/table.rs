@@ -93,7 +93,6 @@ fn check(watch: &str, device: Option<&str>) -> Report {
             ""
         }
         .into(),
-        ..Options::default()
     });
     let report = report.unwrap();
     println!("{} ({watch})", report.summary());

@@ -28,7 +28,8 @@ isolated! {
     fn each_way_of_letting_go_unpins(watch in WATCHING) {
         let rig = Rig::new(watch);
         let counts = || (kernel_pinned(), in_guest().then(pinned_anywhere));
-        let ways: [(&str, fn(&Pages)); 3] = [
+        type LetGo = fn(&Pages);
+        let ways: [(&str, LetGo); 3] = [
             ("MAP_FIXED", |pages| pages.replace(0..8, libc::PROT_NONE)),
             ("MAP_FIXED over one page", |pages| pages.replace(3..4, libc::PROT_NONE)),
             ("MADV_DONTNEED", |pages| _ = must!(madvise(pages.at(0), 8 * page(), libc::MADV_DONTNEED))),
