@@ -10,7 +10,7 @@ pub use loom::sync::{Condvar, Mutex, MutexGuard};
 
 pub const REGIONS_PER_CHUNK: usize = 2;
 pub const THREADS: usize = 4;
-pub const RECENT_HITS: usize = 1;
+pub const RECENT_HITS: usize = 2;
 pub const FIRST_BUCKETS: usize = 2;
 pub const FEWEST_HINTS: usize = 2;
 pub const FIRST_SLOTS: usize = 2;

@@ -11,15 +11,13 @@ mod pattern;
 mod report;
 mod session;
 
-use std::io::{self, Write};
-
 use self::channel::{Channel, Message, unexpected};
 use self::end::End;
 pub(super) use self::options::Options;
 use self::options::Plan;
 use self::report::Report;
 use self::session::{Role, Session};
-use super::output::is_emulated;
+use super::output::{is_emulated, print};
 use crate::sys::memlock;
 use crate::{Error, ErrorKind, Result};
 
@@ -49,12 +47,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
         true => serde_json::to_string_pretty(&report).map_err(Error::invalid)? + "\n",
         false => report.to_string(),
     };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::system(error, "cannot print the report"))
-        }
-        _ => Ok(()),
-    }
+    print(&text).map(drop)
 }
 
 /// The server is a thread, with domains and protection domains of its own.

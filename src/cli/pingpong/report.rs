@@ -1,4 +1,4 @@
-//! What a run found, as JSON and as tables.
+//! What a run found, as JSON and as tables. Half of its text comes from the peer, so is escaped.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -6,6 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::options::Verb;
+use crate::cli::output::escaped;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Report {
@@ -75,11 +76,6 @@ fn size(bytes: u64) -> String {
     format!("{} {unit}", bytes / scale)
 }
 
-/// Half of a report's text comes from the peer.
-fn plain(text: &str) -> String {
-    text.replace(char::is_control, " ")
-}
-
 impl Display for Verb {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         out.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
@@ -119,7 +115,7 @@ impl EndReport {
         } else {
             ""
         };
-        plain(&format!(
+        escaped(&format!(
             "{} memory{staged}; watch {}; keys on {}",
             self.memory,
             self.watch,
@@ -135,7 +131,7 @@ impl Display for Report {
             writeln!(out, "{name}: {}", end.summary())?;
             end.notes
                 .iter()
-                .try_for_each(|note| writeln!(out, "        {}", plain(note)))?;
+                .try_for_each(|note| writeln!(out, "        {}", escaped(note)))?;
         }
         if self.emulated {
             writeln!(
@@ -196,7 +192,7 @@ impl Display for Report {
                 writeln!(
                     out,
                     "{name:6}  {:width$}  {region_messages:>8}  {region_registrations:>13}",
-                    plain(&nic.name)
+                    escaped(&nic.name)
                 )?;
             }
         }

@@ -4,6 +4,9 @@
 //! [`UdQueue`] on those. Peers swap [`Address`]es by other means, and connect. Every object keeps
 //! alive what it was made from, and may be used from several threads.
 
+// Some calls serve only the command.
+#![cfg_attr(not(feature = "cli"), allow(dead_code))]
+
 mod address;
 mod completion;
 mod datagram;
