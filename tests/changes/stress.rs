@@ -85,7 +85,7 @@ fn scaled(native: u64) -> u64 {
 }
 
 isolated! {
-    fn a_million_transfers_see_no_stale_key(watch in WATCHING) {
+    fn a_million_transfers_see_no_stale_key(watch in module_in_guest(&WATCHING)) {
         stress(watch, scaled(1_000_000));
     }
 
