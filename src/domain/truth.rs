@@ -11,7 +11,7 @@ use super::plan::Ask;
 use super::record::{Backing, Guard, Record};
 use crate::cache::{Phase, RegionId};
 use crate::sys::module::{DEAD, Module};
-use crate::sys::process::{page_size, whole_pages};
+use crate::sys::process::whole_pages;
 use crate::watch::Watcher;
 use crate::{Error, Result};
 
@@ -100,11 +100,7 @@ impl Inner {
     /// Whether a region that was live can still serve `bytes`. If not, it is retired.
     pub(super) fn is_still_live(&self, hold: Hold<'_>, bytes: &Range<usize>) -> bool {
         let id = hold.id();
-        // `mprotect` can split a mapping under a region, which is no breach of a promise.
-        let is_true = self.is_true(hold, bytes)
-            || self.cache.lock().is_promised(id)
-                && hold.payload().guard == Guard::Uffd
-                && self.is_unchanged(hold, bytes);
+        let is_true = self.is_true(hold, bytes);
         self.change(|cache| {
             if !is_true {
                 cache.retire_changed(id);
@@ -119,12 +115,6 @@ impl Inner {
         let guard_agrees = match (record.guard, &self.watcher) {
             (Guard::Module, Watcher::Module(module)) => {
                 !self.has_status(id, record) || pages_agree(module, id, bytes)
-            }
-            (Guard::Uffd, Watcher::Uffd(uffd)) => {
-                let pages = whole_pages(bytes);
-                let mut each = pages.clone().step_by(page_size());
-                uffd.is_watched(&pages)
-                    || each.all(|page| uffd.is_watched(&(page..page + page_size())))
             }
             _ => self.is_true(hold, bytes),
         };
