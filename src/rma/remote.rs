@@ -148,7 +148,7 @@ impl RemoteSegment {
     }
 
     /// False if its owner's NICs cannot reach it. Transfers with it then advance only while the
-    /// owner is in [`Team::progress`](super::Team::progress), or waits for a transfer of its own.
+    /// owner is in [`Team::progress`](super::Team::progress), or waits in another call on its team.
     pub fn is_registered(&self) -> bool {
         self.0.offer.keys.is_some()
     }

@@ -68,7 +68,8 @@ fn four_ranks_move_every_size_over_two_nics() {
             assert_eq!(paths, (0, moved));
         }
         for nic in NICS.into_iter().filter(|_| len >= 64 << 10) {
-            assert!(after.zero_copy_bytes_on(nic) - before.zero_copy_bytes_on(nic) > moved / 3);
+            let share = after.zero_copy_bytes_on(nic) - before.zero_copy_bytes_on(nic);
+            assert!(share.abs_diff(moved / 2) < 200, "{share} of {moved}");
         }
         me.barrier();
     }

@@ -59,9 +59,10 @@ impl Engine {
             else {
                 return Ok(false);
             };
-            let len = (whole.len.div_ceil(leg.nics.len()))
-                .min(whole.len - job.done)
-                .min(LONGEST.min(longest));
+            // Chunks of one length, and as many for each NIC, so that all finish together.
+            let chunks =
+                (whole.len.div_ceil(LONGEST.min(longest))).next_multiple_of(leg.nics.len());
+            let len = whole.len.div_ceil(chunks).min(whole.len - job.done);
             let (bytes, offset) = (
                 whole.part(job.done, len)?,
                 leg.block.offset + job.done as u64,
