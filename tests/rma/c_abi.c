@@ -1,4 +1,7 @@
-/* One rank and no NIC: slots, segments, and the errors of steps left out. */
+/*
+ * With no arguments, one rank and no NIC: slots, segments, and the errors of steps left out.
+ * With ADDRESS RANK SIZE, transfers in flight between ranks.
+ */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -134,13 +137,60 @@ static void segments(struct pinfold_domain *domain)
 	OK(pinfold_segment_destroy(segment));
 }
 
-int main(void)
+/* Only a later call can see a transfer complete, so until then its memory is in use. */
+static void in_flight(struct pinfold_domain *domain, const char *root, uint32_t rank, uint32_t size)
+{
+	struct pinfold_location next = { .rank = (rank + 1) % size };
+	struct pinfold_memory_kind *kind;
+	struct pinfold_spaces *spaces;
+	struct pinfold_team *team;
+	struct pinfold_tcp *tcp;
+	pinfold_transfer transfer;
+	pinfold_segment segment;
+	pinfold_slot slot;
+	void *base, *addr;
+	uint32_t endpoint;
+	size_t len;
+
+	OK(pinfold_domain_add_devices(domain, "rxe0,rxe1", NULL));
+	OK(pinfold_tcp_join(root, rank, size, 60000, &tcp));
+	OK(pinfold_team_create(domain, rank, size, NULL, &team));
+	OK(pinfold_endpoint_create(team, NULL, 0, &endpoint));
+	OK(pinfold_memory_kind_create(domain, "host", &kind));
+	OK(pinfold_attach(team, endpoint, kind, 6, pinfold_tcp_all_gather, tcp, &segment));
+	OK(pinfold_segment_query(segment, &base, &len));
+	OK(pinfold_spaces_open(domain, &spaces));
+	OK(pinfold_slot_allocate(spaces, "host", 4, 0, &slot, &addr));
+
+	memcpy(addr, "-abc", 4);
+	OK(pinfold_put(team, endpoint, next, (char *)addr + 1, 3, &transfer));
+	FAILS(pinfold_slot_free(slot), EBUSY, "in flight");
+	OK(pinfold_wait(team, transfer));
+	OK(pinfold_slot_free(slot));
+	OK(pinfold_get(team, endpoint, next, (char *)base + 3, 3, &transfer));
+	FAILS(pinfold_segment_destroy(segment), EBUSY, "in flight");
+	OK(pinfold_wait(team, transfer));
+	OK(pinfold_tcp_all_gather(tcp, NULL, NULL, 0));
+	CHECK(!memcmp(base, "abcabc", 6));
+
+	OK(pinfold_segment_destroy(segment));
+	OK(pinfold_team_destroy(team));
+	pinfold_spaces_close(spaces);
+	pinfold_memory_kind_destroy(kind);
+	pinfold_tcp_close(tcp);
+}
+
+int main(int argc, char **argv)
 {
 	struct pinfold_domain *domain;
 
 	OK(pinfold_domain_open(NULL, &domain));
-	slots(domain);
-	segments(domain);
+	if (argc == 4) {
+		in_flight(domain, argv[1], atoi(argv[2]), atoi(argv[3]));
+	} else {
+		slots(domain);
+		segments(domain);
+	}
 	OK(pinfold_domain_close(domain));
 	return 0;
 }

@@ -15,6 +15,9 @@ fn a_rank_killed_in_mid_transfer_ends_only_its_own_transfers() {
     const LEN: usize = 1 << 20;
     let mut me = Rank::join(4, "peer_timeout=4s");
     let segment = me.attach(Space::Host, LEN);
+    if me.rank == 3 {
+        std::thread::sleep(crate::gather::PATIENCE);
+    }
     if me.rank == 0 {
         let [victim, survivor] = [3, 1].map(|rank| me.team.remote(rank, 0).unwrap());
         let (source, leases, mut batch) = (pattern(0, LEN), me.domain.stats().leases, Batch::new());
