@@ -275,6 +275,12 @@ impl Inner {
                 },
             )
         });
+        // Up to 6.1, verbs forces its way into a mapping with no access for a read-only MR. It would
+        // pin the blank pages that reserve the device's addresses, and the NIC would read zeros.
+        let mut request = request;
+        if attached.verbs.is_some() {
+            request.access |= Access::LOCAL_WRITE;
+        }
         by_dmabuf.or_else(|first| match first.kind() {
             ErrorKind::Limit => Err(first),
             _ => self.ask_nic(attached, &request).map_err(|second| {

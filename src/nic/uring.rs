@@ -44,8 +44,9 @@ impl FixedBuffers {
 fn refusal(errno: Errno) -> Error {
     let error = Error::system(errno, "io_uring refused the buffer");
     match errno {
-        Errno::EFAULT | Errno::EOPNOTSUPP => error
-            .remedy("it pins only writable memory, and not every file's; copy the data to the heap"),
+        Errno::EFAULT | Errno::EOPNOTSUPP => error.remedy(
+            "it pins only writable memory, and not every file's; copy the data to the heap",
+        ),
         Errno::EEXIST => error.remedy("make the ring without IORING_SETUP_SINGLE_ISSUER"),
         _ => error,
     }

@@ -92,6 +92,7 @@ fn host_and_device_memory_meet_in_every_pairing() {
 
         let (source, tensor) = (sent_by(me.rank, 1), tensor.ptr().slice(..len).unwrap());
         hmem::copy(tensor, &source).unwrap();
+        // This asks for a read-only key, which 6.1 would grant on the blank pages at that address.
         // SAFETY: the allocation outlives the put.
         me.endpoint
             .put(

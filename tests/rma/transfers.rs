@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pinfold::rma::{Batch, MemoryKind, Sink, Source};
+use pinfold::rma::{Batch, MemoryKind, Sink};
 use pinfold::space::{Space, Spaces};
 use pinfold::{Access, NicOptions};
 
@@ -170,10 +170,10 @@ fn only_shared_or_named_nics_carry_a_transfer() {
             libc::ENETUNREACH,
             "do not share NIC 0",
         );
-        // SAFETY: it is refused before a byte is read.
-        let unmapped = unsafe { Source::from_raw(pages.at(29) as _, LEN) }.unwrap();
+        // SAFETY: it is refused before a byte is written.
+        let unmapped = unsafe { Sink::from_raw(pages.at(29) as _, LEN) }.unwrap();
         assert_fails(
-            me.endpoint.put(&wide, 0, unmapped),
+            me.endpoint.get(&wide, 0, unmapped),
             libc::EFAULT,
             "no access",
         );
