@@ -133,10 +133,8 @@ fn a_forked_child_leaves_the_connections_alone() {
         child => {
             let mut status = -1;
             // SAFETY: `status` is writable.
-            assert_eq!(
-                (unsafe { libc::waitpid(child, &mut status, 0) }, status),
-                (child, 0)
-            );
+            let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+            assert_eq!((ended, status), (child, 0));
         }
     }
     me.barrier();
