@@ -6,6 +6,8 @@ ours=$1 debians=$2
 mapfile -t names < <(for deb in "$ours"/*.deb; do dpkg-deb --field "$deb" Package; done)
 
 echo "--- install"
+# Emulated, indexing every man page of the host would outlast the time limit.
+rm -f /var/lib/man-db/auto-update
 dpkg -i "$debians"/dkms_*.deb "$ours"/*.deb
 dkms status -m pinfold | grep "$(uname -r).*installed"
 [ -c /dev/pinfold ] || fail "installing did not load the module"
