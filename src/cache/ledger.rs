@@ -391,6 +391,11 @@ impl<'a, T> Locked<'a, T> {
         });
     }
 
+    /// Whether [`Self::collect`] has anything to do.
+    pub(crate) fn has_garbage(&self) -> bool {
+        !self.unscanned.is_empty() || !self.doomed.is_empty()
+    }
+
     /// Takes the regions that are ready to be destroyed.
     pub(crate) fn collect(&mut self) -> Vec<Doomed<T>> {
         self.scan_retired();

@@ -13,18 +13,21 @@ const GROWTH: usize = 2;
 
 impl<T> Locked<'_, T> {
     /// Widens `range` over neighbours that have exactly its rights and hold more than half of it.
-    /// They come back pinned, for the caller to check that they stayed true.
+    /// They come back pinned, for the caller to check that they stayed true. None means that no
+    /// region overlaps it at all.
     pub(crate) fn merge(
         &mut self,
         range: &mut Range<usize>,
         rights: u32,
         longest: usize,
         can_join: impl Fn(RegionId, &T) -> bool,
-    ) -> Vec<RegionId> {
+    ) -> Option<Vec<RegionId>> {
         let asked = range.clone();
         let longest = longest.min(asked.len().saturating_mul(GROWTH));
-        let middle = asked.start + asked.len() / 2;
-        let mut neighbours = self.overlapping(&(middle..middle + 1), None);
+        let mut neighbours = self.overlapping(&asked, None);
+        if neighbours.is_empty() {
+            return None;
+        }
         neighbours.retain(|&id| {
             let other = self.range(id);
             let shared = other.end.min(asked.end) - other.start.max(asked.start);
@@ -43,7 +46,7 @@ impl<T> Locked<'_, T> {
             joins
         });
         neighbours.iter().for_each(|&id| self.pin(id));
-        neighbours
+        Some(neighbours)
     }
 
     /// Retires the regions that this one has made redundant.

@@ -17,6 +17,8 @@ pub(super) struct Filling<'a> {
     shared: bool,
     /// Pinned regions whose pages it takes in.
     neighbours: Vec<RegionId>,
+    /// It is known to have overlapped no region, so it has none to absorb.
+    alone: bool,
 }
 
 impl Filling<'_> {
@@ -80,6 +82,7 @@ impl Inner {
             lease: None,
             shared: plan.shape.shared,
             neighbours: Vec::new(),
+            alone: false,
         };
         let inserted = self.insert(&mut cache, plan, ask, &mut filling);
         self.unlock(cache);
@@ -116,7 +119,9 @@ impl Inner {
                     && !other.has_several_nics()
                     && !self.has_status(id, other)
             };
-            filling.neighbours = cache.merge(&mut shape.range, shape.rights, longest, can_join);
+            let neighbours = cache.merge(&mut shape.range, shape.rights, longest, can_join);
+            filling.alone = neighbours.is_none();
+            filling.neighbours = neighbours.unwrap_or_default();
         }
         let bytes = shape.range.len() as u64;
         cache.make_room(Usage {
@@ -179,7 +184,7 @@ impl Inner {
             };
             let opened =
                 filling.neighbours.iter().all(stayed_true) && cache.open(id, hold.slot(), opening);
-            if opened && record.backing().is_none() {
+            if opened && !filling.alone && record.backing().is_none() {
                 cache.absorb(id, |other| {
                     other.grant(nic).is_some() && !other.has_several_nics()
                 });

@@ -149,7 +149,14 @@ impl Inner {
     }
 
     /// Unlocks, and destroys the regions that nobody needs any more.
-    pub(super) fn unlock(&self, mut cache: Locked<'_>) {
+    #[inline]
+    pub(super) fn unlock(&self, cache: Locked<'_>) {
+        if cache.has_garbage() {
+            self.unlock_and_destroy(cache);
+        }
+    }
+
+    fn unlock_and_destroy(&self, mut cache: Locked<'_>) {
         let doomed = cache.collect();
         drop(cache);
         if doomed.is_empty() {
