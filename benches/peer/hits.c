@@ -21,7 +21,7 @@
 struct load {
 	struct cache *cache;
 	const struct request *requests;
-	size_t count, laps, total, next;
+	size_t count, laps, total, next, threads;
 	pthread_barrier_t start;
 };
 
@@ -122,8 +122,8 @@ static void *hit_in_thread(void *arg)
 	return NULL;
 }
 
-/* Wall time over all hits of two threads, each on a CPU of its own. */
-static double run_two_threads(void *arg)
+/* Wall time over all hits of one or two threads, each on a CPU of its own. */
+static double run_threads(void *arg)
 {
 	struct load *load = arg;
 	pthread_t threads[2];
@@ -132,9 +132,9 @@ static double run_two_threads(void *arg)
 	int cpu = 0;
 
 	MUST(sched_getaffinity(0, sizeof(allowed), &allowed) == 0 && CPU_COUNT(&allowed) >= 2);
-	pthread_barrier_init(&load->start, NULL, 3);
+	pthread_barrier_init(&load->start, NULL, load->threads + 1);
 	pthread_attr_init(&attr);
-	for (size_t i = 0; i < COUNT(threads); i++) {
+	for (size_t i = 0; i < load->threads; i++) {
 		while (!CPU_ISSET(cpu, &allowed))
 			cpu++;
 		CPU_ZERO(&one);
@@ -147,22 +147,31 @@ static double run_two_threads(void *arg)
 	double start = now_ns();
 
 	pthread_barrier_wait(&load->start);
-	for (size_t i = 0; i < COUNT(threads); i++)
+	for (size_t i = 0; i < load->threads; i++)
 		pthread_join(threads[i], NULL);
-	return (now_ns() - start) / (2 * 32 * HITS);
+	return (now_ns() - start) / (load->threads * 32 * HITS);
 }
 
 void time_threads(void)
 {
 	struct request *buffer = lay_out(1, REGION);
-	struct load *ours = fill(MANUAL, buffer, 1);
-	struct contender field[] = { { run_two_threads, ours, 0 },
-				     { run_two_threads, fill(NULL, buffer, 1), 0 },
-				     { run_hits, ours, 0 } };
+	struct load *ours = fill(MANUAL, buffer, 1), *theirs = fill(NULL, buffer, 1);
+	struct load alone = *ours, floor = *ours, floor_alone = *ours;
+	struct contender field[] = { { run_threads, ours, 0 },
+				     { run_threads, theirs, 0 },
+				     { run_threads, &alone, 0 },
+				     { run_threads, &floor, 0 },
+				     { run_threads, &floor_alone, 0 } };
 
-	race(field, COUNT(field), 21);
+	ours->threads = theirs->threads = floor.threads = 2;
+	alone.threads = floor_alone.threads = 1;
+	floor.cache = floor_alone.cache = &(struct cache){ 0 };
+	race(field, COUNT(field), 51);
 	row("hit, two threads on one buffer", "ns", field[0].median, "UCX", field[1].median, AT_LEAST, 5);
-	row("the same", "ns", field[0].median, "one thread", field[2].median, AT_LEAST, 1.8);
+	row("hit, two threads, beside one", "ns", field[0].median, "one thread", field[2].median, AT_LEAST, 1.8);
+	/* These share nothing, so they show how far the machine itself scales. */
+	row("the floor, two threads, beside one", "ns", field[3].median, "one thread", field[4].median,
+	    ANY_RATE, 0);
 }
 
 struct probe {

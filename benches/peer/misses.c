@@ -175,6 +175,6 @@ void weigh_regions(void)
 	double small = in_child(measure_region, &(size_t){ 64 * KIB });
 
 	row("memory per region, of 100,000", "B", small, "the target", 256, AT_MOST, 1);
-	row("the same, 1 GiB each", "B", in_child(measure_region, &(size_t){ 1024 * MIB }),
+	row("memory per region, at 1 GiB each", "B", in_child(measure_region, &(size_t){ 1024 * MIB }),
 	    "64 KiB each", small, AT_MOST, 1);
 }
