@@ -13,5 +13,5 @@ set style fill solid noborder
 set arrow from 1, graph 0 to 1, graph 1 nohead dashtype 2 front
 unset key
 share(row) = column(2) / column(3)
-plot rows using 0:0:(0):(share(0)):($0 - 0.35):($0 + 0.35):(share(0) <= 1 ? 0x2a7f62 : 0xc0392b):ytic(1) \
+plot rows using (0):0:(0):(share(0)):($0 - 0.35):($0 + 0.35):(share(0) <= 1 ? 0x2a7f62 : 0xc0392b):ytic(1) \
 	with boxxyerror linecolor rgb variable
