@@ -1,10 +1,11 @@
 //! `pinfold_descriptor_table`: a peer's regions, by key.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{PoisonError, RwLock};
+use std::sync::RwLock;
 
 use super::boundary::{Growable, call, input, items, null, output, write_sized};
 use super::preregister::pinfold_region;
+use crate::sys::sync::{read_lock, write_lock};
 use crate::{Descriptor, DescriptorTable, Error, ErrorKind, Result};
 
 /// The descriptors of one peer, by key. Ranks may all use the same key, so keep one per peer.
@@ -126,11 +127,7 @@ pub unsafe extern "C" fn pinfold_descriptor_insert(
             Descriptor::from_bytes(items(bytes.cast(), len, "bytes")?)?,
         );
         let found = descriptor.key();
-        table
-            .0
-            .write()
-            .unwrap_or_else(PoisonError::into_inner)
-            .insert(descriptor)?;
+        write_lock(&table.0).insert(descriptor)?;
         if !key.is_null() {
             key.write(found);
         }
@@ -146,10 +143,7 @@ pub unsafe extern "C" fn pinfold_descriptor_remove(
 ) -> c_int {
     call(|| {
         // SAFETY: the header's contract.
-        let mut table = unsafe { input(table, "table") }?
-            .0
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut table = write_lock(&unsafe { input(table, "table") }?.0);
         table
             .remove(key)
             .map(drop)
@@ -166,10 +160,7 @@ pub unsafe extern "C" fn pinfold_descriptor_query(
 ) -> c_int {
     // SAFETY: the header's contract.
     call(|| unsafe {
-        let table = input(table, "table")?
-            .0
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
+        let table = read_lock(&input(table, "table")?.0);
         let found = table
             .get(key)
             .ok_or_else(|| DescriptorTable::unknown(key))?;
@@ -199,10 +190,7 @@ pub unsafe extern "C" fn pinfold_descriptor_resolve(
 ) -> c_int {
     // SAFETY: the header's contract.
     call(|| unsafe {
-        let table = input(table, "table")?
-            .0
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
+        let table = read_lock(&input(table, "table")?.0);
         let found = table.resolve(key, nic, offset, len)?;
         output(remote, "remote")?.write(pinfold_remote_address {
             addr: found.addr,

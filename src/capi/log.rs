@@ -5,14 +5,15 @@
 use std::cell::Cell;
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr;
+use std::sync::RwLock;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::{PoisonError, RwLock};
 
 use log::{LevelFilter, Log, Metadata, Record};
 
 use super::boundary::{Context, call, null};
-use crate::sys::process::PerProcess;
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::{read_lock, write_lock};
 use crate::{Error, ErrorKind, Result};
 
 /// A failure that no call could report.
@@ -65,9 +66,7 @@ impl Listeners {
             return Err(Error::new(ErrorKind::Busy, libc::EDEADLK, cause)
                 .remedy("do it after the callback returns"));
         }
-        let lock = self.lock.get();
-        let lock = lock.map_err(|error| Error::system(error, "cannot map a page"))?;
-        let _writing = lock.write().unwrap_or_else(PoisonError::into_inner);
+        let _writing = write_lock(self.lock.get());
         // SAFETY: the lock is held.
         let mut list = unsafe { self.current() }.to_vec();
         change(&mut list)?;
@@ -94,13 +93,13 @@ impl Log for Listeners {
     }
 
     fn log(&self, record: &Record<'_>) {
-        let (true, Ok(lock)) = (self.enabled(record.metadata()), self.lock.get()) else {
+        if !self.enabled(record.metadata()) {
             return;
-        };
+        }
         let level = record.level() as u32;
         let text = record.args().to_string().replace('\0', "\\0");
         let text = CString::new(text).unwrap_or_default();
-        let _reading = lock.read().unwrap_or_else(PoisonError::into_inner);
+        let _reading = read_lock(self.lock.get());
         IN_CALLBACK.set(true);
         // SAFETY: the lock is held.
         for listener in unsafe { self.current() } {

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 use super::boundary::{Growable, call, output, read_sized, text, write_sized};
 use super::descriptor::write_bytes;
 use super::domain::{borrow, ibv_pd, pinfold_domain};
+use crate::sys::text::to_field;
 use crate::{Error, LinkLayer, Nic, NicOptions, Result, rdma_devices};
 
 /// `struct ibv_context` of libibverbs.
@@ -110,11 +111,6 @@ unsafe fn read_options(options: *const pinfold_nic_options) -> Result<NicOptions
         .remedy("zero the struct first; the only flag is PINFOLD_NIC_RELAXED_ORDERING"));
     }
     Ok(NicOptions::default().relaxed_ordering(flags != 0))
-}
-
-fn fixed_string<const N: usize>(text: &str) -> [c_char; N] {
-    let mut bytes = text.bytes().take(N - 1);
-    std::array::from_fn(|_| c_char::from_ne_bytes([bytes.next().unwrap_or(0)]))
 }
 
 /// Gives the names of the machine's RDMA devices as one string, with commas between. `*len` is the
@@ -233,9 +229,9 @@ pub unsafe extern "C" fn pinfold_nic_query(
         ];
         let value = pinfold_nic_info {
             size: 0,
-            name: fixed_string(&found.name),
-            firmware: fixed_string(&found.firmware),
-            pci_address: fixed_string(&found.pci_address.unwrap_or_default()),
+            name: to_field(&found.name),
+            firmware: to_field(&found.firmware),
+            pci_address: to_field(&found.pci_address.unwrap_or_default()),
             numa_node: found.numa_node.map_or(-1, |node| node as i32),
             guid: found.guid,
             max_registration_size: found.max_registration_size as u64,

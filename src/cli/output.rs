@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 /// Writes to standard output. Gives false once nobody reads it, as after `| head`.

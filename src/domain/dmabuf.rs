@@ -10,7 +10,7 @@ use super::plan::{Ask, Purpose};
 use super::record::{Backing, Record};
 use super::{Domain, Lease, Nic};
 use crate::cache::{RegionId, Wanted};
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Access, Error, Result};
 
 /// Device and inode.

@@ -6,7 +6,7 @@ use super::Inner;
 use super::plan::Ask;
 use crate::cache::Wanted;
 use crate::sys::maps::Maps;
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 use crate::{Access, Error, ErrorKind, Result};
 
 pub(super) fn check_length(len: usize, longest: usize) -> Result<()> {

@@ -14,7 +14,8 @@ use super::record::{Backing, Grant, Guard};
 use crate::cache::{Phase, Usage};
 use crate::hmem::cacheable::DeviceRange;
 use crate::sys::module::RELAXED_ORDERING;
-use crate::sys::process::{lock, whole_pages};
+use crate::sys::page::whole_pages;
+use crate::sys::sync::lock;
 use crate::{Access, DmaBufRange, Error, ErrorKind, Keys, Registration, Request, Result};
 
 const KERNEL_ATTEMPTS: usize = 3;

@@ -17,7 +17,7 @@ use super::reaper::Devices;
 use super::record::{Grant, Guard, Record};
 use super::stats::Counters;
 use crate::cache::{self, Cache, Doomed, Slot};
-use crate::sys::platform::Table;
+use crate::sys::fork::Generation;
 use crate::watch::{Inbox, Watcher};
 use crate::{Error, ErrorKind, Keys, Result, Watch};
 
@@ -67,8 +67,7 @@ pub(crate) struct Inner {
     pub(super) inbox: Arc<Inbox>,
     pub(super) settings: Resolved,
     pub(super) passed_over: Vec<(Watch, Error)>,
-    /// One word, which a fork wipes.
-    pub(super) original: Table<AtomicUsize>,
+    pub(super) generation: Generation,
     pub(super) closed: AtomicBool,
     pub(super) this: Weak<Self>,
     pub(super) nics: Nics,
@@ -110,7 +109,7 @@ pub(super) fn call_out<R>(callback: impl FnOnce() -> Result<R>) -> Result<R> {
 
 impl Inner {
     pub(super) fn is_inherited(&self) -> bool {
-        self.original[0].load(Relaxed) == 0
+        self.generation.is_inherited()
     }
 
     pub(super) fn check_usable(&self) -> Result<()> {

@@ -12,9 +12,10 @@ use super::{Config, summary};
 use crate::cache::{Cache, Slot, SlotPool};
 use crate::error::errno_of;
 use crate::nic::verbs::Pd;
+use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::membarrier;
-use crate::sys::platform::{THREADS, Table};
-use crate::sys::process::{PerProcess, lock};
+use crate::sys::platform::THREADS;
+use crate::sys::sync::lock;
 use crate::sys::thread::spawn_quiet;
 use crate::watch::{Inbox, Watcher};
 use crate::{Error, ErrorKind, Result};
@@ -31,14 +32,8 @@ static PROCESS: PerProcess<Process> = PerProcess::new();
 
 /// The process's domains that `wanted` picks.
 pub(super) fn domains(wanted: impl Fn(&Inner) -> bool) -> Vec<Arc<Inner>> {
-    let picked = |process: &Process| {
-        lock(&process.domains)
-            .iter()
-            .filter(|inner| wanted(inner))
-            .cloned()
-            .collect()
-    };
-    PROCESS.get().map_or_else(|_| Vec::new(), picked)
+    let all = lock(&PROCESS.get().domains);
+    all.iter().filter(|inner| wanted(inner)).cloned().collect()
 }
 
 /// The domains in which this thread has a lane.
@@ -69,7 +64,7 @@ fn out_of_resources(error: io::Error) -> Error {
 impl Inner {
     pub(super) fn open(config: &Config) -> Result<Arc<Self>> {
         let settings = config.resolve()?;
-        let process = PROCESS.get().map_err(out_of_resources)?;
+        let process = PROCESS.get();
         let inbox = Arc::new(Inbox::new().map_err(out_of_resources)?);
         let mut passed_over = Vec::new();
         let watcher =
@@ -81,8 +76,6 @@ impl Inner {
             })?;
         let cache = Cache::new(settings.limits, !membarrier::enable(), &process.slots)
             .map_err(out_of_resources)?;
-        let original = Table::<AtomicUsize>::sparse(1).map_err(out_of_resources)?;
-        original[0].store(1, Relaxed);
 
         if settings.stats {
             summary::print_at_exit();
@@ -95,7 +88,7 @@ impl Inner {
             inbox,
             settings,
             passed_over,
-            original,
+            generation: Generation::now(),
             closed: AtomicBool::new(false),
             this: this.clone(),
             nics: Default::default(),
@@ -196,8 +189,6 @@ impl Inner {
             let _ = module.close();
         }
         drop(cache);
-        if let Ok(process) = PROCESS.get() {
-            lock(&process.domains).retain(|inner| !ptr::eq(&**inner, self));
-        }
+        lock(&PROCESS.get().domains).retain(|inner| !ptr::eq(&**inner, self));
     }
 }

@@ -8,7 +8,7 @@ use super::dmabuf::Buffer;
 use super::record::{Backing, Guard, Record};
 use crate::cache::{Shape, Wanted};
 use crate::hmem::{Kind, cacheable};
-use crate::sys::process::whole_pages;
+use crate::sys::page::whole_pages;
 use crate::watch::Watcher;
 use crate::{Access, Result};
 

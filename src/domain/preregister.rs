@@ -11,7 +11,8 @@ use super::lease::Hold;
 use super::plan::{Ask, Purpose};
 use super::{Domain, Inner, Lease, Nic};
 use crate::cache::Wanted;
-use crate::sys::process::{lock, page_size, whole_pages};
+use crate::sys::page::{page_size, whole_pages};
+use crate::sys::sync::lock;
 use crate::{Access, Error, ErrorKind, Keys, Result};
 
 /// Keys that pinfold picks start here, away from the small numbers that callers like.

@@ -17,7 +17,8 @@ use super::record::Backing;
 use crate::cache::{Phase, RegionId};
 use crate::hmem::cacheable::DeviceRange;
 use crate::sys::module::{CHANGED, DEAD, Module};
-use crate::sys::process::{lock, whole_pages};
+use crate::sys::page::whole_pages;
+use crate::sys::sync::lock;
 use crate::watch::Inbox;
 
 /// The pause after each round, in which events gather so that they share a heavy fence.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::dmabuf::Buffer;
 use crate::cache::Payload;
 use crate::hmem::cacheable::DeviceRange;
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Keys, Registration};
 
 const NICS_PER_SHELF: usize = 8;

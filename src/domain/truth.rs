@@ -11,7 +11,7 @@ use super::plan::Ask;
 use super::record::{Backing, Guard, Record};
 use crate::cache::{Phase, RegionId};
 use crate::sys::module::{DEAD, Module};
-use crate::sys::process::whole_pages;
+use crate::sys::page::whole_pages;
 use crate::watch::Watcher;
 use crate::{Error, Result};
 

@@ -6,7 +6,8 @@ use std::os::fd::OwnedFd;
 use super::classify::{ask_devices, walk_chunks};
 use super::pointer::Span;
 use super::{AllocationInfo, BasePtr, DevicePtr, Flags, Kind};
-use crate::sys::gpu::{exit, page_size};
+use crate::sys::gpu::exit;
+use crate::sys::page::page_size;
 use crate::{Error, ErrorKind, Result};
 
 /// Device memory, and the allocations that were behind it when it was resolved.

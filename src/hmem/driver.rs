@@ -1,21 +1,21 @@
 //! An initialised driver, and what it hands out.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use super::process::PerProcess;
 use super::{
     AllocationInfo, BasePtr, DeviceInfo, DevicePtr, HostPtr, IpcHandle, Kind, PeerMapping, ipc,
 };
-use crate::sys::gpu::Generation;
+use crate::sys::fork::{Generation, PerProcess};
+use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// Gives `work` the count of a kind's open drivers, under a lock that orders `init` against
 /// `cleanup`. Each kind has its own, so that a user's kind can be built on another.
 fn with_count<T>(kind: Kind, work: impl FnOnce(&mut usize) -> T) -> T {
-    static COUNTS: PerProcess<HashMap<Kind, Arc<Mutex<usize>>>> = PerProcess::new();
+    static COUNTS: PerProcess<Mutex<HashMap<Kind, Arc<Mutex<usize>>>>> = PerProcess::new();
     let count = Arc::clone(COUNTS.lock().entry(kind).or_default());
-    work(&mut count.lock().unwrap_or_else(PoisonError::into_inner))
+    work(&mut lock(&count))
 }
 
 /// One kind's driver, initialised. It is cleaned up when the last `Driver`, and the last thing that
@@ -123,7 +123,7 @@ impl Driver {
     }
 
     pub(super) fn is_inherited(&self) -> bool {
-        self.0.generation != Generation::now()
+        self.0.generation.is_inherited()
     }
 
     fn check(&self, device: u32) -> Result<()> {
@@ -139,7 +139,7 @@ impl Driver {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        if self.generation != Generation::now() {
+        if self.generation.is_inherited() {
             return;
         }
         with_count(self.kind, |count| {

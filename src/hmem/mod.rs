@@ -36,7 +36,6 @@ mod kind;
 #[cfg(doctest)]
 mod misuse;
 mod pointer;
-pub(crate) mod process;
 mod topology;
 mod transfer;
 

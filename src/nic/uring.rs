@@ -8,7 +8,7 @@ use nix::errno::Errno;
 
 use super::{Keys, Registrar, Registration, Request};
 use crate::hmem::Kind;
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::sys::uring;
 use crate::{Error, ErrorKind, Result};
 

@@ -8,7 +8,7 @@ use super::segment::Gate;
 use super::{
     AllGather, Batch, MemoryKind, NicSet, RemoteSegment, Segment, Sink, Source, Team, Transfer,
 };
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Nic, Result};
 
 /// What a team keeps of each of its endpoints.

@@ -1,7 +1,7 @@
 //! Publishing: telling every rank of the segments, and making the connections that are missing.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
 
 use super::gather::Exchange;
 use super::queue::Address;
@@ -10,7 +10,7 @@ use super::segment::Gate;
 use super::wire::{Reader, Writer, garbled};
 use super::{AllGather, Binding, NicSet, RemoteSegment, Team};
 use crate::space::Slot;
-use crate::sys::process::lock;
+use crate::sys::sync::{lock, write_lock};
 use crate::{Error, Result};
 
 /// What each rank says first.
@@ -217,11 +217,7 @@ impl Team {
     }
 
     fn record(&self, all: Vec<Announcement>, gates: &[Option<Arc<Gate>>]) {
-        let mut directory = self
-            .0
-            .directory
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut directory = write_lock(&self.0.directory);
         directory.resize(all.len(), Vec::new());
         for ((known, announced), rank) in directory.iter_mut().zip(all).zip(0..) {
             let mut before = std::mem::take(known);

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Deref;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, RwLock};
 
 use crate::hmem::Driver;
 use crate::space::{Arena, Bytes, Refused, Slot, Space, survey};
+use crate::sys::sync::{read_lock, write_lock};
 use crate::{Access, Domain, Error, Nic, Result};
 
 const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
@@ -107,11 +108,7 @@ pub(super) struct Gate {
 impl Gate {
     /// `None` if the segment is destroyed, which waits for `visit`.
     pub(super) fn enter<R>(&self, visit: impl FnOnce(&Slot) -> R) -> Option<R> {
-        self.slot
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_ref()
-            .map(visit)
+        read_lock(&self.slot).as_ref().map(visit)
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -155,11 +152,7 @@ impl Drop for Segment {
     fn drop(&mut self) {
         // In a forked child, the lock may be held for ever.
         if !self.slot.arena().domain.is_inherited() {
-            *self
-                .gate
-                .slot
-                .write()
-                .unwrap_or_else(PoisonError::into_inner) = None;
+            *write_lock(&self.gate.slot) = None;
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -11,7 +11,7 @@ use super::endpoint::Berth;
 use super::engine::Engine;
 use super::remote::Stage;
 use super::{Endpoint, NicSet, RemoteSegment, TeamStats};
-use crate::sys::process::lock;
+use crate::sys::sync::{lock, read_lock};
 use crate::{Domain, Error, ErrorKind, Nic, Result};
 
 /// Publishing gathers an address for every pair of ranks.
@@ -168,11 +168,7 @@ impl Team {
                 .ok_or_else(|| no_endpoint(rank, endpoint))?;
             berth.stage().published(rank, endpoint)?;
         }
-        let directory = self
-            .0
-            .directory
-            .read()
-            .unwrap_or_else(PoisonError::into_inner);
+        let directory = read_lock(&self.0.directory);
         let stages = directory.get(rank as usize).ok_or_else(never_published)?;
         let stage = stages
             .get(endpoint as usize)

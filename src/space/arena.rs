@@ -7,7 +7,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::{Bytes, Space, survey};
 use crate::hmem::Driver;
 use crate::sys::numa;
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 use crate::{
     Access, Domain, Error, ErrorKind, Keys, Nic, PreregisterOptions, Preregistered, Result,
 };

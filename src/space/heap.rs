@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use super::{Arena, Bytes, FreeList, Space};
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Access, Domain, ErrorKind, Result};
 
 /// A new arena is twice as long as its like together, within these bounds.

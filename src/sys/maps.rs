@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 
 use nix::errno::Errno;
 
-use super::process::page_size;
+use super::page::page_size;
 
 /// One line of `/proc/self/maps`.
 pub(crate) struct Mapping {

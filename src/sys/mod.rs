@@ -1,13 +1,16 @@
 //! Raw system calls and foreign functions.
 
+pub(crate) mod fork;
 pub(crate) mod gpu;
 pub(crate) mod maps;
 pub(crate) mod membarrier;
 pub(crate) mod memlock;
 pub(crate) mod module;
 pub(crate) mod numa;
+pub(crate) mod page;
 pub(crate) mod platform;
-pub(crate) mod process;
+pub(crate) mod sync;
+pub(crate) mod text;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 pub(crate) mod uring;

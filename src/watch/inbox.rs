@@ -14,7 +14,7 @@ use nix::fcntl::OFlag;
 use nix::unistd;
 
 use crate::sys::platform::Table;
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 
 const CAPACITY: usize = 1 << 18;
 const WORDS_PER_CHANGE: usize = 3;

@@ -14,8 +14,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::inbox::{Change, Inbox};
 use crate::error::errno_of;
+use crate::sys::fork::PerProcess;
 use crate::sys::maps::Maps;
-use crate::sys::process::{PerProcess, lock, page_size};
+use crate::sys::page::page_size;
+use crate::sys::sync::lock;
 use crate::sys::thread::spawn_quiet;
 use crate::sys::uffd::{Probe, Uffd};
 use crate::{Error, ErrorKind, Result};
@@ -134,10 +136,7 @@ pub(crate) struct UffdWatch {
 
 impl UffdWatch {
     pub(super) fn join(inbox: &Arc<Inbox>) -> Result<Self> {
-        let started = SHARED
-            .get()
-            .map_err(|error| unavailable(error, "cannot map a page"))?;
-        let mut started = lock(started);
+        let mut started = SHARED.lock();
         let shared = match &*started {
             Some(shared) => Arc::clone(shared),
             None => Arc::clone(started.insert(Shared::start()?)),

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 use super::super::boundary::{Growable, call, null, output, text, write_sized};
 use super::{HELD, not_initialised, raw_driver};
 use crate::hmem::{self, Device, Distance, Driver, Kind};
+use crate::sys::text::to_field;
 
 /// The built-in kinds of memory. Those added from Rust are numbered from 64.
 #[repr(C)]
@@ -63,11 +64,6 @@ pub struct pinfold_near_nic {
     pub distance: u32,
     /// The edges of the PCI tree between the two.
     pub hops: u32,
-}
-
-fn c_text<const N: usize>(text: &str) -> [c_char; N] {
-    let kept = &text.as_bytes()[..text.len().min(N - 1)];
-    std::array::from_fn(|index| kept.get(index).map_or(0, |&byte| byte as c_char))
 }
 
 /// Loads and initialises a kind's driver, or gives -ENODEV if it is not available. Calls nest.
@@ -142,8 +138,8 @@ pub unsafe extern "C" fn pinfold_hmem_device_info(
             size: 0,
             capacity: found.capacity,
             available: found.free.unwrap_or(u64::MAX),
-            pci: c_text(&found.pci.unwrap_or_default()),
-            name: c_text(&found.name),
+            pci: to_field(&found.pci.unwrap_or_default()),
+            name: to_field(&found.name),
         };
         // SAFETY: the header's contract.
         unsafe { write_sized(info, "info", &found) }
@@ -174,7 +170,7 @@ pub unsafe extern "C" fn pinfold_nearest_nics(
                 Distance::Machine => pinfold_distance::PINFOLD_DISTANCE_MACHINE,
                 Distance::Unknown => pinfold_distance::PINFOLD_DISTANCE_UNKNOWN,
             } as u32;
-            let (name, hops) = (c_text(&nic.name), nic.hops);
+            let (name, hops) = (to_field(&nic.name), nic.hops);
             // SAFETY: the caller has room for it.
             unsafe {
                 nics.add(index).write(pinfold_near_nic {

@@ -5,14 +5,14 @@ mod ipc;
 mod memory;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use crate::hmem::process::PerProcess;
 use crate::hmem::{Allocation, Driver, HostRegistration, Kind, PeerMapping};
+use crate::sys::fork::PerProcess;
 use crate::{Error, Result};
 
 /// What C callers hold. Take a thing out before dropping it, since that calls a driver.
-static HELD: PerProcess<Held> = PerProcess::new();
+static HELD: PerProcess<Mutex<Held>> = PerProcess::new();
 
 #[derive(Default)]
 struct Held {

@@ -2,11 +2,12 @@
 //! that one which is gone is an error rather than a dangling pointer.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{RwLock, RwLockReadGuard};
 
 use crate::rma::{Memory, Segment};
 use crate::space::{Bytes, Slot};
-use crate::sys::process::PerProcess;
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::{read_lock, write_lock};
 use crate::{Error, ErrorKind, Result};
 
 static HELD: PerProcess<RwLock<Held>> = PerProcess::new();
@@ -43,31 +44,22 @@ impl Thing {
     }
 }
 
-fn table() -> Result<&'static RwLock<Held>> {
-    HELD.get()
-        .map_err(|error| Error::system(error, "cannot keep track of slots"))
+pub(super) fn read() -> RwLockReadGuard<'static, Held> {
+    read_lock(HELD.get())
 }
 
-pub(super) fn read() -> Result<RwLockReadGuard<'static, Held>> {
-    Ok(table()?.read().unwrap_or_else(PoisonError::into_inner))
-}
-
-fn write() -> Result<RwLockWriteGuard<'static, Held>> {
-    Ok(table()?.write().unwrap_or_else(PoisonError::into_inner))
-}
-
-pub(super) fn keep(thing: Thing) -> Result<u64> {
-    let mut held = write()?;
+pub(super) fn keep(thing: Thing) -> u64 {
+    let mut held = write_lock(HELD.get());
     held.made += 1;
     let place @ (.., number) = (thing.slot().addr(), thing.slot().len(), held.made);
     held.places.insert(number, place);
     held.by_place.insert(place, thing);
-    Ok(number)
+    number
 }
 
 /// Ends a thing, if `check` lets it.
 pub(super) fn end(number: u64, check: impl FnOnce(&Thing) -> Result<()>) -> Result<()> {
-    let mut held = write()?;
+    let mut held = write_lock(HELD.get());
     check(held.get(number)?)?;
     let thing = held
         .places

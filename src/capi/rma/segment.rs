@@ -56,7 +56,7 @@ pub unsafe extern "C" fn pinfold_segment_create(
         } else {
             kind.at(addr.cast(), len)
         }?;
-        segment.write(held::keep(Thing::Segment(made))?);
+        segment.write(held::keep(Thing::Segment(made)));
         Ok(())
     })
 }
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn pinfold_segment_query(
     call(|| {
         // SAFETY: the header's contract.
         let (addr, len) = unsafe { (output(addr, "addr")?, output(len, "len")?) };
-        let held = held::read()?;
+        let held = held::read();
         let segment = held.get(segment)?.segment()?;
         addr.write(segment.as_ptr().cast());
         len.write(segment.len());

@@ -7,6 +7,7 @@ use super::parse_space;
 use super::space::pinfold_spaces;
 use crate::capi::boundary::{Growable, call, input, output, write_sized};
 use crate::capi::lease::pinfold_keys;
+use crate::sys::text::to_field;
 use crate::{Access, Error, Nic};
 
 /// Some registered memory. It is never 0, and gives -ESTALE once it is gone.
@@ -51,7 +52,7 @@ pub unsafe extern "C" fn pinfold_slot_allocate(
         let (spaces, slot) = (&input(spaces, "spaces")?.0, output(slot, "slot")?);
         let made = spaces.allocate(parse_space(space)?, len, Access::from_bits_retain(access))?;
         let start = made.as_ptr();
-        slot.write(held::keep(Thing::Slot(made))?);
+        slot.write(held::keep(Thing::Slot(made)));
         output(addr, "addr")
             .into_iter()
             .for_each(|addr| _ = addr.write(start.cast()));
@@ -73,7 +74,7 @@ pub unsafe extern "C" fn pinfold_slot_register(
     call(|| unsafe {
         let (spaces, slot) = (&input(spaces, "spaces")?.0, output(slot, "slot")?);
         let made = spaces.register(addr.cast(), len, Access::from_bits_retain(access))?;
-        slot.write(held::keep(Thing::Slot(made))?);
+        slot.write(held::keep(Thing::Slot(made)));
         Ok(())
     })
 }
@@ -85,11 +86,8 @@ pub unsafe extern "C" fn pinfold_slot_query(
     info: *mut pinfold_slot_info,
 ) -> c_int {
     call(|| {
-        let held = held::read()?;
+        let held = held::read();
         let slot = held.get(slot)?.slot();
-        let mut space = [0; 64];
-        (space[..63].iter_mut().zip(slot.space().to_string().bytes()))
-            .for_each(|(to, byte)| *to = byte as c_char);
         let value = pinfold_slot_info {
             size: 0,
             addr: slot.as_ptr().cast(),
@@ -97,7 +95,7 @@ pub unsafe extern "C" fn pinfold_slot_query(
             access: slot.access().bits(),
             owned: slot.is_owned().into(),
             registered: slot.is_registered().into(),
-            space,
+            space: to_field(&slot.space().to_string()),
         };
         // SAFETY: the header's contract.
         unsafe { write_sized(info, "info", &value) }
@@ -114,7 +112,7 @@ pub unsafe extern "C" fn pinfold_slot_keys(
     call(|| {
         // SAFETY: the header's contract.
         let keys = unsafe { output(keys, "keys") }?;
-        keys.write(held::read()?.get(slot)?.slot().keys(Nic::new(nic))?.into());
+        keys.write(held::read().get(slot)?.slot().keys(Nic::new(nic))?.into());
         Ok(())
     })
 }
@@ -128,7 +126,7 @@ pub extern "C" fn pinfold_slot_memset(
     len: usize,
 ) -> c_int {
     call(|| {
-        let slot = held::read()?.get(slot)?.slot().share();
+        let slot = held::read().get(slot)?.slot().share();
         slot.memset(offset..offset.saturating_add(len), byte as u8)
     })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{boxed, unbox};
 use crate::capi::boundary::{call, input, items, output, text};
 use crate::rma::{AllGather, TcpGather};
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 
 /// An all-gather over TCP, through rank 0. It neither authenticates nor encrypts.
 pub struct pinfold_tcp(Mutex<TcpGather>);

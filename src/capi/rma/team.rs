@@ -13,7 +13,7 @@ use crate::capi::boundary::{
 };
 use crate::capi::domain::{borrow, pinfold_domain};
 use crate::rma::{AllGather, Team, TeamOptions};
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Nic, Result};
 
 /// One rank's part in a group of processes.
@@ -166,7 +166,7 @@ pub unsafe extern "C" fn pinfold_bind(
         // SAFETY: the header's contract.
         let endpoint = unsafe { input(team, "team") }?.team.endpoint_at(endpoint)?;
         endpoint
-            .bind(held::read()?.get(segment)?.segment()?)
+            .bind(held::read().get(segment)?.segment()?)
             .map(drop)
     })
 }
@@ -218,7 +218,7 @@ pub unsafe extern "C" fn pinfold_attach(
                     &kind.0,
                     len,
                     &mut gather,
-                )?))?);
+                )?)));
                 Ok(())
             }
             Err(error) => team.publish_endpoints(Err(error), &mut gather),

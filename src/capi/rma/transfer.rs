@@ -7,7 +7,7 @@ use super::team::pinfold_team;
 use super::{held, nic_list};
 use crate::capi::boundary::{call, input, items, output};
 use crate::rma::{Batch, Sink, Source, Transfer};
-use crate::sys::process::lock;
+use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// A transfer that has started. It is never 0, and ends with the call that gives its outcome.
@@ -70,7 +70,7 @@ impl Started {
 impl pinfold_team {
     /// The blocks' memory is vouched for by the header's contract.
     fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
-        let (mut batch, held) = (Batch::new(), held::read()?);
+        let (mut batch, held) = (Batch::new(), held::read());
         let mut add = |&pinfold_block {
                            local,
                            len,

@@ -7,7 +7,7 @@ use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 use super::pattern;
 use crate::hmem::{self, Allocation, Device, DevicePtr, Driver, Kind};
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

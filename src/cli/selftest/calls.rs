@@ -13,7 +13,7 @@ use super::actors::Sleeper;
 use super::foreign::{ForeignUffd, MOVE};
 use super::memory::{PAGES, Scene};
 use super::{Step, Verdict, device, refused, skip};
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 
 pub(super) const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub(super) const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;

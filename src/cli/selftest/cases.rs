@@ -12,7 +12,7 @@ use super::foreign::{COPY, MOVE};
 use super::memory::Memory::{self, *};
 use super::memory::{PAGES, Scene, memfd};
 use super::{Row, Step, Verdict};
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 
 const MADV_SOFT_OFFLINE: i32 = 101;
 const MADV_GUARD_INSTALL: i32 = 102;

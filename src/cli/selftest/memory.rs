@@ -15,7 +15,7 @@ use super::actors::{Child, Sleeper};
 use super::calls::{ANONYMOUS, READ_WRITE};
 use super::foreign::ForeignUffd;
 use super::{Step, refused, skip};
-use crate::sys::process::page_size;
+use crate::sys::page::page_size;
 use crate::{Access, Domain, Nic};
 
 /// The pages of a buffer.

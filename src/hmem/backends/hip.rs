@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::Library;
 
-use super::vendor::{Vendor, failed, not_started, one_chunk_only, symbol, text, too_old};
+use super::vendor::{Vendor, failed, not_started, one_chunk_only, symbol, too_old};
 use crate::Result;
 use crate::hmem::backend::lacks;
 use crate::hmem::{
@@ -16,6 +16,7 @@ use crate::hmem::{
 };
 use crate::sys::gpu::hip as sys;
 use crate::sys::gpu::loaded::Lib;
+use crate::sys::text::from_field;
 
 const SONAMES: &[&str] = &[
     "libamdhip64.so.7",
@@ -183,8 +184,8 @@ unsafe impl Backend for Hip {
         call!(api, hipDeviceGetPCIBusId(pci.as_mut_ptr(), 32, device as _))?;
         api.on(device, || call!(api, hipMemGetInfo(&mut free, &mut total)))?;
         Ok(DeviceInfo {
-            name: text(&name),
-            pci: topology::normalise(&text(&pci)),
+            name: from_field(&name),
+            pci: topology::normalise(&from_field(&pci)),
             capacity: total as u64,
             free: Some(free as u64),
         })

@@ -5,19 +5,20 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
+use std::sync::Mutex;
 use std::sync::atomic::{Ordering, fence};
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::hmem::ipc::peer_file::PeerFile;
-use crate::hmem::process::PerProcess;
 use crate::hmem::{
     AllocationInfo, Backend, BasePtr, DeviceInfo, DevicePtr, DmaBuf, Flags, PeerPtr, Place,
 };
+use crate::sys::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
-static TABLE: PerProcess<Table> = PerProcess::new();
+static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
 
 #[derive(Default)]
 struct Table {

@@ -1,6 +1,5 @@
 //! What the GPU back ends share: binding to a vendor's library, and its errors.
 
-use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -8,8 +7,9 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_NOW};
 
+use crate::sys::fork::Generation;
+use crate::sys::gpu::exit;
 use crate::sys::gpu::loaded::Lib;
-use crate::sys::gpu::{Generation, exit};
 use crate::{Error, ErrorKind, Result};
 
 /// A vendor's library, from absent through loaded to initialised. It is never unloaded.
@@ -57,7 +57,7 @@ impl<A> Vendor<A> {
     /// Whether the process has initialised it, by a `probe` that initialises nothing.
     pub fn is_active(&self, probe: impl FnOnce(&A) -> bool) -> bool {
         if let Some(&started) = self.started.get() {
-            return started == Generation::now();
+            return !started.is_inherited();
         }
         let active = matches!(self.loaded(), Some(Ok(api)) if probe(api));
         if active {
@@ -69,7 +69,7 @@ impl<A> Vendor<A> {
     /// The calls of an initialised library.
     pub fn api(&self) -> Result<&A> {
         match (self.started.get(), self.api.get()) {
-            (Some(&started), Some(Ok(api))) if started == Generation::now() => Ok(api),
+            (Some(&started), Some(Ok(api))) if !started.is_inherited() => Ok(api),
             _ => Err(Error::new(
                 ErrorKind::Forked,
                 libc::EPERM,
@@ -151,13 +151,6 @@ pub(super) fn failed(call: &str, status: impl Display, errno: i32) -> Error {
         _ => ErrorKind::System,
     };
     Error::new(kind, errno, format!("{call} gave {status}"))
-}
-
-/// The text that a driver wrote into a buffer.
-pub(super) fn text(buffer: &[c_char]) -> String {
-    let bytes: Vec<_> = buffer.iter().map(|byte| byte.to_ne_bytes()[0]).collect();
-    let text = CStr::from_bytes_until_nul(&bytes).unwrap_or_default();
-    text.to_string_lossy().into_owned()
 }
 
 /// A dma-buf with its length in bytes.

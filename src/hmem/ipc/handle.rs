@@ -1,17 +1,18 @@
 //! The IPC handle, and its form as bytes.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
 
 use crate::hmem::backend::lacks;
-use crate::hmem::process::PerProcess;
 use crate::hmem::{BasePtr, Kind};
+use crate::sys::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"pinfIPC1");
 const PAYLOAD: usize = 128;
 const WORDS: usize = 11;
 
-static OWNER: PerProcess<Option<u64>> = PerProcess::new();
+static OWNER: PerProcess<Mutex<Option<u64>>> = PerProcess::new();
 
 /// Names this process for good, which its pid does not.
 pub(super) fn this_process() -> u64 {

@@ -4,20 +4,21 @@
 //! driver's handle, whose bytes may repeat after a free.
 
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use super::IpcHandle;
 use super::handle::this_process;
 use super::peer_file::gone;
 use crate::hmem::pointer::Span;
-use crate::hmem::process::PerProcess;
 use crate::hmem::{AllocationInfo, Driver, Flags, Kind, PeerPtr};
+use crate::sys::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 const DEFAULT_MAX_IDLE: usize = 256;
 const DEFAULT_MAX_IDLE_BYTES: u64 = 16 << 30;
 
 /// Held across the drivers' open and close, since CUDA refuses to map one allocation twice.
-static CACHE: PerProcess<Cache> = PerProcess::new();
+static CACHE: PerProcess<Mutex<Cache>> = PerProcess::new();
 
 /// A range of a peer's memory, mapped here. It cannot be freed, exported or shared again.
 ///

@@ -3,8 +3,9 @@
 use std::ptr::NonNull;
 
 use crate::error::errno_of;
+use crate::sys::text::from_field;
 use crate::sys::verbs::ffi::{ibv_context, ibv_device};
-use crate::sys::verbs::{Verbs, created, text};
+use crate::sys::verbs::{Verbs, created};
 use crate::{Error, ErrorKind, Result};
 
 struct DeviceList {
@@ -32,7 +33,7 @@ impl DeviceList {
             // SAFETY: the list holds `len` devices until it is freed.
             (0..self.len).map(|at| unsafe {
                 let device = list.add(at).read();
-                (text(&(*device).name), device)
+                (from_field(&(*device).name), device)
             })
         })
     }

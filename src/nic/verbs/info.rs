@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use super::Pd;
+use crate::sys::text::from_field;
 use crate::sys::verbs::ffi::*;
-use crate::sys::verbs::text;
 use crate::{Registrar, Result};
 
 /// A verbs NIC's place in the machine, its limits and its capabilities.
@@ -75,14 +75,14 @@ impl Pd {
         let limits = self.limits();
         let ports =
             (1..=limits.phys_port_cnt).map(|number| Ok(port_info(number, &self.port(number)?)));
-        let class = text(&self.device().ibdev_path);
+        let class = from_field(&self.device().ibdev_path);
         let (pci_address, numa_node) = match class.is_empty() {
             true => (None, None),
             false => place(&Path::new(&class).join("device")),
         };
         Ok(NicInfo {
             name: self.name().to_owned(),
-            firmware: text(&limits.fw_ver),
+            firmware: from_field(&limits.fw_ver),
             guid: u64::from_be(limits.node_guid),
             pci_address,
             numa_node,

@@ -5,6 +5,7 @@ use std::io;
 use std::ptr::{self, NonNull};
 
 use super::Pd;
+use crate::sys::fork::Generation;
 use crate::sys::verbs::ffi::*;
 use crate::sys::verbs::{created, status};
 
@@ -13,7 +14,7 @@ pub(crate) struct Owned<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
     /// A forked child shares the device file, and would destroy its parent's object.
-    process: u32,
+    generation: Generation,
 }
 
 // SAFETY: verbs objects may be used from any thread, and from several at once.
@@ -31,7 +32,7 @@ impl<T> Owned<T> {
         Self {
             object,
             destroy,
-            process: std::process::id(),
+            generation: Generation::now(),
         }
     }
 
@@ -46,7 +47,7 @@ impl<T> Owned<T> {
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        if self.process != std::process::id() {
+        if self.generation.is_inherited() {
             return;
         }
         // SAFETY: the promise made to `new`.

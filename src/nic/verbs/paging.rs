@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::register::keys_of;
 use super::{Owned, Pd};
 use crate::error::errno_of;
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::lock;
 use crate::sys::verbs::ffi::*;
 use crate::sys::verbs::inline;
 use crate::{Access, Error, ErrorKind, Keys, Request, Result};
@@ -95,11 +97,8 @@ pub(super) struct Paging {
 }
 
 /// The same by protection domain, since one may be lent to several domains.
-static SHARED: Mutex<BTreeMap<(usize, u32), Weak<OdpMr>>> = Mutex::new(BTreeMap::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static SHARED: PerProcess<Mutex<ByPd>> = PerProcess::new();
+type ByPd = BTreeMap<(usize, u32), Weak<OdpMr>>;
 
 impl Pd {
     /// Asks the device the first time.
@@ -160,7 +159,7 @@ impl Pd {
             return Ok(mr.keys());
         }
         let name = (self.as_ptr().addr(), flags);
-        let mut shared = lock(&SHARED);
+        let mut shared = SHARED.lock();
         shared.retain(|_, mr| mr.strong_count() > 0);
         let mr = match shared.get(&name).and_then(Weak::upgrade) {
             Some(mr) => mr,

@@ -5,8 +5,9 @@ use std::ptr::NonNull;
 
 use super::paging::Paging;
 use super::{Owned, devices};
+use crate::sys::text::from_field;
 use crate::sys::verbs::ffi::*;
-use crate::sys::verbs::{Verbs, created, inline, status, text};
+use crate::sys::verbs::{Verbs, created, inline, status};
 use crate::{Error, Result};
 
 /// How a verbs NIC registers memory.
@@ -90,7 +91,7 @@ impl Pd {
         // SAFETY: a protection domain keeps its context and device alive.
         let (context, name) = unsafe {
             let context = pd.as_ref().context;
-            (context, text(&(*(*context).device).name))
+            (context, from_field(&(*(*context).device).name))
         };
         let mut limits = ibv_device_attr::default();
         // SAFETY: the context is open.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use libloading::os::unix::{Library, RTLD_NOW};
 
-use super::fork;
+use super::loader_lock::without_forks;
 
 /// A library that shows a GPU may be in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +101,7 @@ fn each_library<F: FnMut(u64, &[u8]) -> bool>(mut visit: F) {
         c_int::from(!visit(info.dlpi_adds, path.to_bytes()))
     }
     // SAFETY: `step` takes the pointer for what it is, and only during the call.
-    fork::exclude(|| unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) });
+    without_forks(|| unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) });
 }
 
 #[cfg(test)]

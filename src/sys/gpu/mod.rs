@@ -1,19 +1,12 @@
 //! The GPU vendors' libraries: finding them in the process, and calling them.
 
 pub(crate) mod exit;
-mod fork;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod hip;
 pub(crate) mod loaded;
+mod loader_lock;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod ze;
-
-pub(crate) use fork::Generation;
-
-pub(crate) fn page_size() -> usize {
-    // SAFETY: it takes no pointer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
 
 // The vendors' ABIs, which the bindings must still match after they are regenerated.
 #[cfg(target_pointer_width = "64")]

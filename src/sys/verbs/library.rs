@@ -3,12 +3,13 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::{MaybeUninit, transmute};
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::ffi::*;
 use super::{ffi, inline};
+use crate::sys::fork::PerProcess;
 use crate::{Error, ErrorKind, Result};
 
 const SONAME: &str = "libibverbs.so.1";
@@ -125,12 +126,12 @@ impl Verbs {
     }
 
     fn of(library: Library) -> Result<&'static Self> {
-        static TABLES: Mutex<Vec<(usize, &'static Verbs)>> = Mutex::new(Vec::new());
+        static TABLES: PerProcess<Mutex<Vec<(usize, &'static Verbs)>>> = PerProcess::new();
 
         let handle = library.into_raw();
         // Outside the lock, which must not nest with the loader's.
         let resolved = Self::resolve(handle)?;
-        let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut tables = TABLES.lock();
         if let Some((_, table)) = tables.iter().find(|(known, _)| *known == handle.addr()) {
             return Ok(table);
         }

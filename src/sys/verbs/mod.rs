@@ -13,7 +13,7 @@ pub(crate) mod inline;
 mod library;
 pub(crate) mod netlink;
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
@@ -31,12 +31,6 @@ pub(crate) fn status(code: c_int) -> io::Result<()> {
 /// The outcome of a verb that returns an object, or null with `errno` set.
 pub(crate) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(io::Error::last_os_error)
-}
-
-/// The text of a fixed-size C string field.
-pub(crate) fn text(field: &[c_char]) -> String {
-    let bytes = field.iter().map(|byte| byte.to_ne_bytes()[0]);
-    String::from_utf8_lossy(&bytes.take_while(|&byte| byte != 0).collect::<Vec<_>>()).into_owned()
 }
 
 // What a C compiler makes of the same header.

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr;
+use std::sync::Mutex;
 
 use cudarc::driver::sys::{self as cu, CUcontext, CUdevice, CUdeviceptr, CUresult};
 use libloading::os::unix::Library;
 
 use super::super::vendor::{self, Vendor, symbol, unavailable};
 use crate::Result;
-use crate::hmem::process::PerProcess;
+use crate::sys::fork::PerProcess;
 use crate::sys::gpu::loaded::Lib;
 
 /// The two that a driver installs, in the order in which cudarc tries them.
@@ -26,7 +27,7 @@ const NEEDED: &str = "cuInit cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDevi
 pub(super) static DRIVER: Vendor<Api> = Vendor::new(Lib::Cuda, SONAMES, bind);
 
 /// Devices whose primary context is kept retained, since making one takes long.
-static KEPT: PerProcess<BTreeSet<CUdevice>> = PerProcess::new();
+static KEPT: PerProcess<Mutex<BTreeSet<CUdevice>>> = PerProcess::new();
 
 type Export = unsafe extern "C" fn(*mut c_void, CUdeviceptr, usize, c_uint, u64) -> c_uint;
 

@@ -11,13 +11,14 @@ use cudarc::driver::sys::{
 };
 
 use self::api::{Current, DRIVER, call};
-use super::vendor::{failed, not_started, text};
+use super::vendor::{failed, not_started};
 use crate::hmem::backend::lacks;
 use crate::hmem::{
     AllocationInfo, Backend, BasePtr, DeviceInfo, DevicePtr, DmaBuf, Flags, HostPtr, PeerPtr,
     Place, topology,
 };
-use crate::sys::gpu::page_size;
+use crate::sys::page::page_size;
+use crate::sys::text::from_field;
 use crate::{ErrorKind, Result};
 
 const HANDLE_TYPE_DMA_BUF: c_uint = 1;
@@ -128,8 +129,8 @@ unsafe impl Backend for Cuda {
         let _current = Current::primary(device)?;
         call!(cuMemGetInfo_v2(&mut free, &mut total))?;
         Ok(DeviceInfo {
-            name: text(&name),
-            pci: topology::normalise(&text(&pci)),
+            name: from_field(&name),
+            pci: topology::normalise(&from_field(&pci)),
             capacity: total as u64,
             free: Some(free as u64),
         })

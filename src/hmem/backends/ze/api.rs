@@ -2,13 +2,14 @@
 
 use std::ffi::CStr;
 use std::ptr;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use libloading::os::unix::Library;
 
 use super::super::vendor::{Vendor, failed, too_old, unavailable};
 use crate::sys::gpu::loaded::Lib;
 use crate::sys::gpu::ze::*;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 pub(super) static LOADER: Vendor<Api> = Vendor::new(Lib::ZeLoader, &["libze_loader.so.1"], bind);
@@ -143,7 +144,7 @@ impl Session {
         append: impl FnOnce(ze_command_list_handle_t) -> Result<()>,
     ) -> Result<()> {
         let gpu = &self.gpus[device as usize];
-        let mut commands = gpu.commands.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut commands = lock(&gpu.commands);
         if commands.is_null() {
             let wanted = typed!(ze_command_queue_desc_t, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
                 mode: ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS);
@@ -157,7 +158,7 @@ impl Session {
 
     pub fn destroy_lists(&self) {
         for gpu in &self.gpus {
-            let mut commands = gpu.commands.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut commands = lock(&gpu.commands);
             if !commands.is_null() {
                 let _ = call!(self.api, zeCommandListDestroy(*commands));
                 *commands = ptr::null_mut();

@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
 
 use self::api::{LOADER, Session, call, check, list, typed};
-use super::vendor::{measure, not_started, one_chunk_only, text};
+use super::vendor::{measure, not_started, one_chunk_only};
 use crate::hmem::backend::lacks;
 use crate::hmem::ipc::peer_file::PeerFile;
 use crate::hmem::{
@@ -19,6 +19,7 @@ use crate::hmem::{
 };
 use crate::sys::gpu::loaded::Lib;
 use crate::sys::gpu::ze::*;
+use crate::sys::text::from_field;
 use crate::{Error, Result};
 
 const DMA_BUF: u32 = ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;
@@ -142,7 +143,7 @@ unsafe impl Backend for Ze {
             function,
         } = pci.address;
         Ok(DeviceInfo {
-            name: text(&gpu.properties.name),
+            name: from_field(&gpu.properties.name),
             pci: has_pci.then(|| format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}")),
             capacity: memories.iter().map(|memory| memory.totalSize).sum(),
             free: None,

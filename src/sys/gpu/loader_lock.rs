@@ -1,26 +1,14 @@
-//! Noticing `fork`, and keeping it out of the dynamic loader's lock.
+//! Keeping `fork` out of the dynamic loader's lock.
 
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 static HOOKED: AtomicBool = AtomicBool::new(false);
-static GENERATION: AtomicU32 = AtomicU32::new(0);
 static FORKING: AtomicUsize = AtomicUsize::new(0);
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
-/// Differs between a process and every child forked from it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Generation(u32);
-
-impl Generation {
-    pub(crate) fn now() -> Self {
-        hook();
-        Self(GENERATION.load(SeqCst))
-    }
-}
-
 /// Runs `work` while no thread forks. glibc does not reset the lock of `dl_iterate_phdr` in a
 /// child, whose next `dlopen` would hang.
-pub(super) fn exclude<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn without_forks<T>(work: impl FnOnce() -> T) -> T {
     hook();
     INSIDE.fetch_add(1, SeqCst);
     while FORKING.load(SeqCst) != 0 && !FORKS_HERE.get() {
@@ -49,7 +37,6 @@ fn hook() {
         FORKS_HERE.set(false);
     }
     extern "C" fn in_child() {
-        GENERATION.fetch_add(1, SeqCst);
         FORKING.store(0, SeqCst);
         INSIDE.store(0, SeqCst);
         FORKS_HERE.set(false);
