@@ -1,7 +1,8 @@
 //! Eviction, in second-chance order: a region that was hit since its last turn goes to the back.
 
-use super::ledger::{Locked, Phase, Usage};
+use super::ledger::Phase;
 use super::region::{Gate, RegionId};
+use super::{Locked, Usage};
 
 const NONE: RegionId = RegionId::MAX;
 /// When evicting needs a heavy fence, this many regions at most share it.
@@ -20,20 +21,6 @@ impl Queue {
             oldest: NONE,
             newest: NONE,
             len: 0,
-        }
-    }
-}
-
-impl Usage {
-    pub(crate) fn minus(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_sub)
-    }
-
-    fn combine(self, other: Self, operation: impl Fn(u64, u64) -> u64) -> Self {
-        Self {
-            regions: operation(self.regions, other.regions),
-            bytes: operation(self.bytes, other.bytes),
-            charged: operation(self.charged, other.charged),
         }
     }
 }
@@ -77,12 +64,11 @@ impl<T> Locked<'_, T> {
     }
 
     fn can_fit(&self, usage: Usage) -> bool {
-        usage.minus(self.limits) == Usage::default()
+        !usage.exceeds(self.limits)
     }
 
     pub(super) fn is_over(&self, incoming: Usage) -> bool {
-        let total = self.usage.combine(incoming, u64::saturating_add);
-        total.minus(self.limits) != Usage::default()
+        self.usage.plus(incoming).exceeds(self.limits)
     }
 
     /// Evicts idle regions until `incoming` fits under the limits, or none is left.
@@ -107,7 +93,7 @@ impl<T> Locked<'_, T> {
 
     fn shrink_to(&mut self, goal: Usage) {
         self.scan_retired();
-        while self.usage.minus(goal) != Usage::default() && self.queue.len > 0 {
+        while self.usage.exceeds(goal) && self.queue.len > 0 {
             let mut victims = std::mem::take(&mut self.unscanned);
             self.choose_victims(self.usage.minus(goal), &mut victims);
             self.evict_unless_held(&victims);

@@ -162,6 +162,7 @@ impl<T: Payload> Cache<T> {
     ) -> Option<Hit> {
         let lane = self.threads.quick_lane().or_else(|| self.threads.lane())?;
         let slot = lane.any_free_slot()?;
+        // Taken apart, and rebuilt below, so that only the last resort needs it in memory.
         let Wanted {
             nic,
             addr,

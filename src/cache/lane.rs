@@ -1,23 +1,19 @@
 //! A lane: all that one thread's hits write.
 
-use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
+use super::Locked;
 use super::index::MIN_LEVEL;
-use super::ledger::{Ledger, Locked};
+use super::ledger::Ledger;
 use super::region::RegionId;
 use super::slot::Slot;
 use crate::sys::platform::{
-    AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Blank, FIRST_SLOTS, RECENT_HITS, THREADS, Table,
-    thread_pointer,
+    AtomicPtr, AtomicU32, AtomicU64, Blank, FIRST_SLOTS, RECENT_HITS, Table, thread_pointer,
 };
 
 /// How far a thread walks its ring for a free slot before it tidies the ring under the lock.
 const LONGEST_WALK: usize = 64;
-/// In a seat that a thread has left. A search goes on past it.
-const VACATED: usize = 1;
-
 /// The first regions, the busy fields here and the first slots lie at different offsets in their
 /// pages, since a CPU makes a load wait for an earlier store that has the same offset.
 #[repr(C, align(128))]
@@ -77,64 +73,6 @@ impl Lane {
     }
 }
 
-#[derive(Default)]
-#[repr(C)]
-struct Seat {
-    thread: AtomicUsize,
-    lane: AtomicPtr<Lane>,
-}
-
-// SAFETY: only atomics, whose defaults are zero.
-unsafe impl Blank for Seat {}
-
-/// Finds a thread's lane by its thread pointer. A fork wipes it, so nothing hits in a child.
-pub(super) struct Threads(Table<Seat>);
-
-impl Threads {
-    pub(super) fn new() -> io::Result<Self> {
-        Table::sparse(THREADS).map(Self)
-    }
-
-    #[inline(always)]
-    fn first_seat(thread: usize) -> usize {
-        ((thread as u32).wrapping_mul(0x9E37_79B1) >> (32 - THREADS.ilog2())) as usize
-    }
-
-    fn seats(&self, thread: usize) -> impl Iterator<Item = &Seat> {
-        let first = Self::first_seat(thread);
-        (0..THREADS).map(move |step| &self.0[(first + step) % THREADS])
-    }
-
-    #[inline(always)]
-    fn lane_in<'a>(&'a self, seat: &'a Seat) -> &'a Lane {
-        // SAFETY: this thread seated itself, with a lane that lasts as long as the cache.
-        unsafe { NonNull::new_unchecked(seat.lane.load(Relaxed)).as_ref() }
-    }
-
-    /// This thread's lane, if it got its first choice of seat and needs no real fences.
-    #[inline(always)]
-    pub(super) fn quick_lane(&self) -> Option<&Lane> {
-        let thread = thread_pointer();
-        // SAFETY: `first_seat` is below `THREADS`, the table's length.
-        let seat = unsafe { self.0.get_unchecked(Self::first_seat(thread)) };
-        (seat.thread.load(Relaxed) == thread).then(|| self.lane_in(seat))
-    }
-
-    #[inline]
-    fn seat(&self) -> Option<&Seat> {
-        let thread = thread_pointer();
-        self.seats(thread)
-            .map(|seat| (seat, seat.thread.load(Relaxed)))
-            .take_while(|&(_, sitter)| sitter != 0)
-            .find_map(|(seat, sitter)| (sitter & !1 == thread).then_some(seat))
-    }
-
-    #[inline]
-    pub(super) fn lane(&self) -> Option<&Lane> {
-        self.seat().map(|seat| self.lane_in(seat))
-    }
-}
-
 /// A lane and its slots. When its thread exits the next new thread takes it, leases and all.
 pub(super) struct LaneRecord {
     lane: Table<Lane>,
@@ -146,7 +84,7 @@ pub(super) struct LaneRecord {
 
 impl<T> Locked<'_, T> {
     pub(crate) fn has_lane(&self) -> bool {
-        self.cache.threads.seat().is_some()
+        self.cache.threads.lane().is_some()
     }
 
     /// Gives this thread a lane and a free slot in it. `owner` is what its slots lead back to.
@@ -182,14 +120,8 @@ impl<T> Locked<'_, T> {
         lane.cursor.store(ptr::from_ref(first).cast_mut(), Relaxed);
 
         if record.thread.is_none() {
-            let mut seats = cache.threads.seats(thread);
-            let seat = seats.find(|seat| seat.thread.load(Relaxed) <= VACATED);
-            let seat = seat.ok_or(io::Error::from_raw_os_error(libc::EUSERS))?;
             lane.level.store(MIN_LEVEL, Relaxed);
-            seat.lane.store(ptr::from_ref(lane).cast_mut(), Relaxed);
-            // An odd value keeps the thread off the path that has no real fence.
-            seat.thread
-                .store(thread | usize::from(cache.fenced), Relaxed);
+            cache.threads.sit(lane, cache.fenced)?;
             record.thread = Some(thread);
         }
         Ok(first)
@@ -211,9 +143,7 @@ impl<T> Locked<'_, T> {
 
     /// Gives up this thread's lane, as it exits.
     pub(crate) fn leave_lane(&mut self) {
-        if let Some(seat) = self.cache.threads.seat() {
-            seat.thread.store(VACATED, Relaxed);
-        }
+        self.cache.threads.leave();
         let thread = Some(thread_pointer());
         for record in &mut self.lanes {
             record.thread = record.thread.filter(|_| record.thread != thread);

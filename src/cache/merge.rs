@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use super::ledger::{Locked, Phase};
+use super::Locked;
+use super::ledger::Phase;
 use super::region::RegionId;
 
 /// A merged region is at most this many times as long as the request that made it.

@@ -20,25 +20,32 @@ mod hit;
 mod index;
 mod lane;
 mod ledger;
+mod life;
+mod locked;
 mod merge;
 mod region;
 mod retire;
 mod slot;
+mod threads;
+mod usage;
 
 use std::io;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(crate) use self::hit::{Hold, Payload, Wanted};
-pub(crate) use self::ledger::{Doomed, Locked, Opening, Phase, Shape, Usage};
+pub(crate) use self::ledger::Phase;
+pub(crate) use self::life::{Doomed, Opening, Shape};
+pub(crate) use self::locked::Locked;
 pub(crate) use self::region::{MAX_NICS, RegionId};
 pub(crate) use self::slot::{Slot, SlotPool};
+pub(crate) use self::usage::Usage;
 use crate::sys::platform::{self, AtomicBool, AtomicUsize, Condvar, Mutex};
 
 /// A cache of regions, each with a `T` that its holders may read.
 #[repr(C, align(128))]
 pub(crate) struct Cache<T> {
-    threads: lane::Threads,
+    threads: threads::Threads,
     index: index::Index,
     /// Heavy fences are denied, so both sides use real ones.
     fenced: bool,
@@ -65,7 +72,7 @@ impl<T> Cache<T> {
     pub(crate) fn new(limits: Usage, fenced: bool, pool: &'static SlotPool) -> io::Result<Self> {
         let (index, tables) = index::Index::new()?;
         Ok(Self {
-            threads: lane::Threads::new()?,
+            threads: threads::Threads::new()?,
             index,
             fenced,
             promised: AtomicUsize::new(0),

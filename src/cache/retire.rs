@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use super::ledger::{Locked, Phase};
+use super::Locked;
+use super::ledger::Phase;
 use super::region::{Gate, RegionId};
 use super::slot::Slot;
 
