@@ -1,8 +1,34 @@
 //! A memory-registration cache for RDMA that never hands out a stale key.
+//!
+//! Open a [`Domain`], add your NICs to it, and take a [`Lease`] for each transfer. The first lease
+//! on some memory registers it; later ones cost nanoseconds. A [`Watch`] sees the memory change.
+//!
+//! ```no_run
+//! use pinfold::{Config, Domain, NicOptions};
+//!
+//! let domain = Domain::open(&Config::default())?;
+//! let nic = domain.add_device("mlx5_0", &NicOptions::default())?;
+//!
+//! let mut buffer = vec![0u8; 1 << 20];
+//! let lease = domain.acquire_mut(nic, &mut buffer[..])?;
+//! println!("post a receive with lkey {:#x}", lease.keys().lkey);
+//! drop(lease); // once it has completed
+//! # Ok::<(), pinfold::Error>(())
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | use your own protection domain, an io_uring, or another device | [`Domain::add_pd`], [`Domain::add_io_uring`], [`Registrar`] |
+//! | reach the same bytes through another NIC | [`Lease::keys_for`] |
+//! | register ahead of time, and give peers the keys | [`Domain::preregister`], [`Descriptor`] |
+//! | page on demand | [`Domain::acquire_on_demand`] |
+//! | allocate, copy and share GPU memory | [`hmem`] |
+//! | allocate registered memory | [`space`] |
+//! | put and get between processes | [`rma`] |
 
-// The command's code, and the probes that the tests share with it. Not part of the API.
 mod cache;
 mod capi;
+// The command's code, and the probes that the tests share with it. Not part of the API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -12,6 +38,7 @@ pub mod hmem;
 mod nic;
 pub mod rma;
 pub mod space;
+mod spelling;
 mod sys;
 mod watch;
 

@@ -22,6 +22,20 @@ struct ibv_pd;
 struct ibv_context;
 
 /**
+ * This header's release.
+ */
+#define PINFOLD_VERSION_MAJOR 0
+
+#define PINFOLD_VERSION_MINOR 1
+
+#define PINFOLD_VERSION_PATCH 0
+
+/**
+ * This header's release as one number, which `#if` can compare: 1.2.3 is 1002003.
+ */
+#define PINFOLD_VERSION (((PINFOLD_VERSION_MAJOR * 1000000) + (PINFOLD_VERSION_MINOR * 1000)) + PINFOLD_VERSION_PATCH)
+
+/**
  * Take the watch from `PINFOLD_WATCH`, else as `PINFOLD_WATCH_AUTO`.
  */
 #define PINFOLD_WATCH_DEFAULT 0
@@ -202,20 +216,6 @@ struct ibv_context;
 #define PINFOLD_GET 2
 
 /**
- * This header's release.
- */
-#define PINFOLD_VERSION_MAJOR 0
-
-#define PINFOLD_VERSION_MINOR 1
-
-#define PINFOLD_VERSION_PATCH 0
-
-/**
- * This header's release as one number, which `#if` can compare: 1.2.3 is 1002003.
- */
-#define PINFOLD_VERSION (((PINFOLD_VERSION_MAJOR * 1000000) + (PINFOLD_VERSION_MINOR * 1000)) + PINFOLD_VERSION_PATCH)
-
-/**
  * The built-in kinds of memory. Those added from Rust are numbered from 64.
  */
 typedef enum pinfold_kind {
@@ -348,54 +348,6 @@ typedef struct pinfold_tcp pinfold_tcp;
 typedef struct pinfold_team pinfold_team;
 
 /**
- * A peer's region.
- */
-typedef struct pinfold_descriptor_info {
-    /**
-     * sizeof this struct, set by the caller.
-     */
-    size_t size;
-    /**
-     * Its address in the peer.
-     */
-    uint64_t addr;
-    /**
-     * Its length in bytes.
-     */
-    uint64_t len;
-    /**
-     * Bit N is set if it has keys for the peer's NIC N.
-     */
-    uint64_t nics;
-    /**
-     * The rights of its keys.
-     */
-    uint32_t access;
-    /**
-     * Zero.
-     */
-    uint32_t reserved;
-} pinfold_descriptor_info;
-
-/**
- * What a work request needs to reach a peer's bytes.
- */
-typedef struct pinfold_remote_address {
-    /**
-     * The remote address.
-     */
-    uint64_t addr;
-    /**
-     * The remote key, for the NIC that was asked for and no other.
-     */
-    uint64_t rkey;
-    /**
-     * How many bytes from `addr` on this key reaches: at least as many as were asked for.
-     */
-    uint64_t reach;
-} pinfold_remote_address;
-
-/**
  * A domain's settings. A field left zero comes from its `PINFOLD_*` variable, else a default.
  */
 typedef struct pinfold_config {
@@ -438,143 +390,6 @@ typedef struct pinfold_keys {
      */
     uint64_t rkey;
 } pinfold_keys;
-
-/**
- * A key that is about to stop working.
- */
-typedef struct pinfold_dead_key {
-    /**
-     * sizeof this struct in the library.
-     */
-    size_t size;
-    /**
-     * The keys.
-     */
-    struct pinfold_keys keys;
-    /**
-     * The registrar's handle for them.
-     */
-    void *cookie;
-    /**
-     * The first byte that they covered.
-     */
-    void *addr;
-    /**
-     * How many bytes they covered.
-     */
-    size_t len;
-    /**
-     * Their NIC.
-     */
-    uint32_t nic;
-} pinfold_dead_key;
-
-/**
- * One device's name, place and memory.
- */
-typedef struct pinfold_hmem_device {
-    /**
-     * sizeof this struct.
-     */
-    size_t size;
-    /**
-     * Bytes of memory in all.
-     */
-    uint64_t capacity;
-    /**
-     * Bytes that no process uses, or UINT64_MAX if the driver does not tell.
-     */
-    uint64_t available;
-    /**
-     * Its PCI address, or the empty string.
-     */
-    char pci[32];
-    /**
-     * The product's name.
-     */
-    char name[256];
-} pinfold_hmem_device;
-
-/**
- * An RDMA NIC, and how far it is from a device.
- */
-typedef struct pinfold_near_nic {
-    /**
-     * Its verbs name.
-     */
-    char name[64];
-    /**
-     * A `PINFOLD_DISTANCE_*`.
-     */
-    uint32_t distance;
-    /**
-     * The edges of the PCI tree between the two.
-     */
-    uint32_t hops;
-} pinfold_near_nic;
-
-/**
- * Names a range of one allocation to other processes on this machine. It has this one size for
- * every kind, holds no pointer, and needs no closing.
- */
-typedef struct pinfold_ipc_handle {
-    /**
-     * The library's.
-     */
-    uint8_t bytes[216];
-} pinfold_ipc_handle;
-
-/**
- * The counters of the process's cache of opened IPC handles.
- */
-typedef struct pinfold_ipc_counters {
-    /**
-     * sizeof this struct.
-     */
-    size_t size;
-    /**
-     * Opens that found the allocation mapped.
-     */
-    uint64_t hits;
-    /**
-     * Opens that asked the driver.
-     */
-    uint64_t misses;
-    /**
-     * Allocations now mapped, in use or idle.
-     */
-    uint64_t mappings;
-} pinfold_ipc_counters;
-
-/**
- * What an address points at.
- */
-typedef struct pinfold_address_info {
-    /**
-     * sizeof this struct.
-     */
-    size_t size;
-    /**
-     * The start of its allocation, or null if no driver tells.
-     */
-    void *base;
-    /**
-     * The allocation's length, or 0.
-     */
-    size_t len;
-    /**
-     * A `PINFOLD_KIND_*`.
-     */
-    uint32_t kind;
-    /**
-     * The device of that kind.
-     */
-    uint32_t device;
-    /**
-     * A mask of `PINFOLD_MEMORY_*`.
-     */
-    uint64_t flags;
-} pinfold_address_info;
 
 /**
  * Keys that work until released, whatever happens to the mapping or the cache.
@@ -621,6 +436,106 @@ typedef struct pinfold_lease_info {
      */
     uint32_t access;
 } pinfold_lease_info;
+
+/**
+ * A range to register, with all that is known of it.
+ */
+typedef struct pinfold_request {
+    /**
+     * sizeof this struct in the library.
+     */
+    size_t size;
+    /**
+     * The address by which the keys must reach the first byte.
+     */
+    void *addr;
+    /**
+     * Its length, never zero.
+     */
+    size_t len;
+    /**
+     * Where the first byte lies in the dma-buf.
+     */
+    uint64_t dmabuf_offset;
+    /**
+     * The dma-buf behind the memory, or -1. The library owns it, and may close it after the call.
+     */
+    int dmabuf_fd;
+    /**
+     * The rights to grant.
+     */
+    uint32_t access;
+    /**
+     * The kind of memory: a `PINFOLD_KIND_*`.
+     */
+    uint32_t kind;
+} pinfold_request;
+
+/**
+ * How to register with a NIC of the caller's own. The callbacks may allocate and free, and run on
+ * any thread, several at once. They give 0 or a negative errno; on -ENOMEM, -ENOSPC or -EAGAIN the
+ * domain evicts and asks again. They must refuse memory that they cannot pin.
+ */
+typedef struct pinfold_registrar_ops {
+    /**
+     * sizeof this struct, so that it can grow.
+     */
+    size_t size;
+    /**
+     * Registers a range, and gives its keys and a cookie.
+     */
+    int (*reg)(void *ctx,
+               void *addr,
+               size_t len,
+               uint32_t access,
+               struct pinfold_keys *keys,
+               void **cookie);
+    /**
+     * Undoes a registration.
+     */
+    void (*dereg)(void *ctx, void *cookie);
+    /**
+     * Optional, and then called in place of `reg`: it is also told the memory's kind and dma-buf.
+     */
+    int (*reg_request)(void *ctx,
+                       const struct pinfold_request *request,
+                       struct pinfold_keys *keys,
+                       void **cookie);
+    /**
+     * The longest range that one registration can cover, or 0 for no limit.
+     */
+    size_t max_len;
+} pinfold_registrar_ops;
+
+/**
+ * A key that is about to stop working.
+ */
+typedef struct pinfold_dead_key {
+    /**
+     * sizeof this struct in the library.
+     */
+    size_t size;
+    /**
+     * The keys.
+     */
+    struct pinfold_keys keys;
+    /**
+     * The registrar's handle for them.
+     */
+    void *cookie;
+    /**
+     * The first byte that they covered.
+     */
+    void *addr;
+    /**
+     * How many bytes they covered.
+     */
+    size_t len;
+    /**
+     * Their NIC.
+     */
+    uint32_t nic;
+} pinfold_dead_key;
 
 /**
  * Takes one message, which has no final newline and lasts for the call.
@@ -730,6 +645,85 @@ typedef struct pinfold_port_info {
 } pinfold_port_info;
 
 /**
+ * How to pre-register.
+ */
+typedef struct pinfold_preregister_options {
+    /**
+     * sizeof this struct.
+     */
+    size_t size;
+    /**
+     * The NICs to register with, in parallel.
+     */
+    const uint32_t *nics;
+    /**
+     * How many. 0 means all.
+     */
+    size_t nic_count;
+    /**
+     * The region's key for all NICs, unused in this domain (else -EEXIST). NULL picks one.
+     */
+    const uint64_t *key;
+    /**
+     * Optional. Called after each registration, one call at a time and on any thread, with bytes
+     * summed over the NICs.
+     */
+    void (*progress)(void *ctx, uint64_t done, uint64_t total);
+    /**
+     * Passed to `progress`.
+     */
+    void *ctx;
+} pinfold_preregister_options;
+
+/**
+ * A peer's region.
+ */
+typedef struct pinfold_descriptor_info {
+    /**
+     * sizeof this struct, set by the caller.
+     */
+    size_t size;
+    /**
+     * Its address in the peer.
+     */
+    uint64_t addr;
+    /**
+     * Its length in bytes.
+     */
+    uint64_t len;
+    /**
+     * Bit N is set if it has keys for the peer's NIC N.
+     */
+    uint64_t nics;
+    /**
+     * The rights of its keys.
+     */
+    uint32_t access;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} pinfold_descriptor_info;
+
+/**
+ * What a work request needs to reach a peer's bytes.
+ */
+typedef struct pinfold_remote_address {
+    /**
+     * The remote address.
+     */
+    uint64_t addr;
+    /**
+     * The remote key, for the NIC that was asked for and no other.
+     */
+    uint64_t rkey;
+    /**
+     * How many bytes from `addr` on this key reaches: at least as many as were asked for.
+     */
+    uint64_t reach;
+} pinfold_remote_address;
+
+/**
  * What a NIC can page on demand.
  */
 typedef struct pinfold_odp_capabilities {
@@ -779,111 +773,137 @@ typedef struct pinfold_odp_options {
 } pinfold_odp_options;
 
 /**
- * How to pre-register.
+ * One device's name, place and memory.
  */
-typedef struct pinfold_preregister_options {
+typedef struct pinfold_hmem_device {
     /**
      * sizeof this struct.
      */
     size_t size;
     /**
-     * The NICs to register with, in parallel.
+     * Bytes of memory in all.
      */
-    const uint32_t *nics;
+    uint64_t capacity;
     /**
-     * How many. 0 means all.
+     * Bytes that no process uses, or UINT64_MAX if the driver does not tell.
      */
-    size_t nic_count;
+    uint64_t available;
     /**
-     * The region's key for all NICs, unused in this domain (else -EEXIST). NULL picks one.
+     * Its PCI address, or the empty string.
      */
-    const uint64_t *key;
+    char pci[32];
     /**
-     * Optional. Called after each registration, one call at a time and on any thread, with bytes
-     * summed over the NICs.
+     * The product's name.
      */
-    void (*progress)(void *ctx, uint64_t done, uint64_t total);
-    /**
-     * Passed to `progress`.
-     */
-    void *ctx;
-} pinfold_preregister_options;
+    char name[256];
+} pinfold_hmem_device;
 
 /**
- * A range to register, with all that is known of it.
+ * An RDMA NIC, and how far it is from a device.
  */
-typedef struct pinfold_request {
+typedef struct pinfold_near_nic {
     /**
-     * sizeof this struct in the library.
+     * Its verbs name.
+     */
+    char name[64];
+    /**
+     * A `PINFOLD_DISTANCE_*`.
+     */
+    uint32_t distance;
+    /**
+     * The edges of the PCI tree between the two.
+     */
+    uint32_t hops;
+} pinfold_near_nic;
+
+/**
+ * Names a range of one allocation to other processes on this machine. It has this one size for
+ * every kind, holds no pointer, and needs no closing.
+ */
+typedef struct pinfold_ipc_handle {
+    /**
+     * The library's.
+     */
+    uint8_t bytes[216];
+} pinfold_ipc_handle;
+
+/**
+ * The counters of the process's cache of opened IPC handles.
+ */
+typedef struct pinfold_ipc_counters {
+    /**
+     * sizeof this struct.
      */
     size_t size;
     /**
-     * The address by which the keys must reach the first byte.
+     * Opens that found the allocation mapped.
      */
-    void *addr;
+    uint64_t hits;
     /**
-     * Its length, never zero.
+     * Opens that asked the driver.
+     */
+    uint64_t misses;
+    /**
+     * Allocations now mapped, in use or idle.
+     */
+    uint64_t mappings;
+} pinfold_ipc_counters;
+
+/**
+ * What an address points at.
+ */
+typedef struct pinfold_address_info {
+    /**
+     * sizeof this struct.
+     */
+    size_t size;
+    /**
+     * The start of its allocation, or null if no driver tells.
+     */
+    void *base;
+    /**
+     * The allocation's length, or 0.
      */
     size_t len;
     /**
-     * Where the first byte lies in the dma-buf.
-     */
-    uint64_t dmabuf_offset;
-    /**
-     * The dma-buf behind the memory, or -1. The library owns it, and may close it after the call.
-     */
-    int dmabuf_fd;
-    /**
-     * The rights to grant.
-     */
-    uint32_t access;
-    /**
-     * The kind of memory: a `PINFOLD_KIND_*`.
+     * A `PINFOLD_KIND_*`.
      */
     uint32_t kind;
-} pinfold_request;
+    /**
+     * The device of that kind.
+     */
+    uint32_t device;
+    /**
+     * A mask of `PINFOLD_MEMORY_*`.
+     */
+    uint64_t flags;
+} pinfold_address_info;
 
 /**
- * How to register with a NIC of the caller's own. The callbacks may allocate and free, and run on
- * any thread, several at once. They give 0 or a negative errno; on -ENOMEM, -ENOSPC or -EAGAIN the
- * domain evicts and asks again. They must refuse memory that they cannot pin.
+ * One space's size and use, in bytes.
  */
-typedef struct pinfold_registrar_ops {
+typedef struct pinfold_space_info {
     /**
-     * sizeof this struct, so that it can grow.
+     * sizeof this struct.
      */
     size_t size;
     /**
-     * Registers a range, and gives its keys and a cookie.
+     * All that it has.
      */
-    int (*reg)(void *ctx,
-               void *addr,
-               size_t len,
-               uint32_t access,
-               struct pinfold_keys *keys,
-               void **cookie);
+    uint64_t capacity;
     /**
-     * Undoes a registration.
+     * What no process uses, or `UINT64_MAX` where that is not known.
      */
-    void (*dereg)(void *ctx, void *cookie);
+    uint64_t free;
     /**
-     * Optional, and then called in place of `reg`: it is also told the memory's kind and dma-buf.
+     * What this allocator's slots take.
      */
-    int (*reg_request)(void *ctx,
-                       const struct pinfold_request *request,
-                       struct pinfold_keys *keys,
-                       void **cookie);
+    uint64_t used;
     /**
-     * The longest range that one registration can cover, or 0 for no limit.
+     * What this allocator's arenas take, `used` included.
      */
-    size_t max_len;
-} pinfold_registrar_ops;
-
-/**
- * Memory that peers may read and write, once it is bound and published. It is never 0, and gives
- * -ESTALE once it is destroyed.
- */
-typedef uint64_t pinfold_segment;
+    uint64_t reserved;
+} pinfold_space_info;
 
 /**
  * Some registered memory. It is never 0, and gives -ESTALE once it is gone.
@@ -925,30 +945,10 @@ typedef struct pinfold_slot_info {
 } pinfold_slot_info;
 
 /**
- * One space's size and use, in bytes.
+ * Memory that peers may read and write, once it is bound and published. It is never 0, and gives
+ * -ESTALE once it is destroyed.
  */
-typedef struct pinfold_space_info {
-    /**
-     * sizeof this struct.
-     */
-    size_t size;
-    /**
-     * All that it has.
-     */
-    uint64_t capacity;
-    /**
-     * What no process uses, or `UINT64_MAX` where that is not known.
-     */
-    uint64_t free;
-    /**
-     * What this allocator's slots take.
-     */
-    uint64_t used;
-    /**
-     * What this allocator's arenas take, `used` included.
-     */
-    uint64_t reserved;
-} pinfold_space_info;
+typedef uint64_t pinfold_segment;
 
 /**
  * How to make a team. A field left zero has its default.
@@ -1072,55 +1072,14 @@ extern "C" {
 const char *pinfold_last_error(void);
 
 /**
- * Packs the descriptor by which peers reach a region through any of its NICs. `*len` is the room in
- * `bytes`, and becomes the descriptor's length, also when -ENOBUFS says that it does not fit. With
- * `bytes` NULL, only the length is given.
+ * The `PINFOLD_VERSION` of the library that is running.
  */
-int pinfold_region_pack(const struct pinfold_region *region, void *bytes, size_t *len);
+uint32_t pinfold_version(void);
 
 /**
- * Makes an empty table. The caller owns `*table` until it destroys it.
+ * The running library's release as text, such as "1.2.3". The string lasts for ever.
  */
-int pinfold_descriptor_table_create(struct pinfold_descriptor_table **table);
-
-/**
- * Frees a table. NULL does nothing.
- */
-void pinfold_descriptor_table_destroy(struct pinfold_descriptor_table *table);
-
-/**
- * Unpacks a peer's descriptor into a table, and gives its key unless `key` is NULL. Gives -EBADMSG for
- * foreign, cut or damaged bytes, -EPROTONOSUPPORT for a later version, and -EEXIST if another region
- * has that key.
- */
-int pinfold_descriptor_insert(struct pinfold_descriptor_table *table,
-                              const void *bytes,
-                              size_t len,
-                              uint64_t *key);
-
-/**
- * Forgets a peer's region. Gives -ENOENT for an unknown key.
- */
-int pinfold_descriptor_remove(struct pinfold_descriptor_table *table, uint64_t key);
-
-/**
- * Describes a peer's region. Gives -ENOENT for an unknown key.
- */
-int pinfold_descriptor_query(const struct pinfold_descriptor_table *table,
-                             uint64_t key,
-                             struct pinfold_descriptor_info *info);
-
-/**
- * Finds `len` bytes at `offset` in the peer's region `key`, through the peer's NIC number `nic`. Gives
- * -ENOENT for an unknown key, -ENODEV for a NIC that it lacks, -ERANGE out of bounds, and -EMSGSIZE if
- * no one rkey reaches all the bytes: then ask for one byte, and cut the transfer at `reach`.
- */
-int pinfold_descriptor_resolve(const struct pinfold_descriptor_table *table,
-                               uint64_t key,
-                               uint32_t nic,
-                               uint64_t offset,
-                               uint64_t len,
-                               struct pinfold_remote_address *remote);
+const char *pinfold_version_string(void);
 
 /**
  * Opens a domain with no NICs. `config` may be NULL. The caller owns `*domain` until it closes it.
@@ -1184,12 +1143,269 @@ int pinfold_flush(struct pinfold_domain *domain);
 int pinfold_stat(struct pinfold_domain *domain, const char *name, uint64_t *value);
 
 /**
+ * Leases keys for a range of host or device memory. `access` is 0, for a NIC that only reads
+ * it, or a mask of `PINFOLD_LOCAL_WRITE` and the like. An empty range gets zero keys.
+ * Remote rights apply to whole pages, and stay in the cache after the release.
+ */
+int pinfold_acquire(struct pinfold_domain *domain,
+                    uint32_t nic,
+                    const void *addr,
+                    size_t len,
+                    uint32_t access,
+                    struct pinfold_lease *lease);
+
+/**
+ * As `pinfold_acquire`, but it never registers or waits: if the keys are not in the cache now it
+ * gives -EAGAIN, and leaves `pinfold_last_error` alone. A bad range or NIC is such a miss too.
+ */
+int pinfold_try_acquire(struct pinfold_domain *domain,
+                        uint32_t nic,
+                        const void *addr,
+                        size_t len,
+                        uint32_t access,
+                        struct pinfold_lease *lease);
+
+/**
+ * As `pinfold_acquire`, for exactly these bytes. The keys bypass the cache, and die at release.
+ */
+int pinfold_acquire_exact(struct pinfold_domain *domain,
+                          uint32_t nic,
+                          const void *addr,
+                          size_t len,
+                          uint32_t access,
+                          struct pinfold_lease *lease);
+
+/**
+ * Leases keys for bytes of a dma-buf, which they address by offset. The caller keeps `fd`. The
+ * cache keeps the buffer alive until it is evicted or passed to `pinfold_invalidate_dmabuf`.
+ */
+int pinfold_acquire_dmabuf(struct pinfold_domain *domain,
+                           uint32_t nic,
+                           int fd,
+                           size_t offset,
+                           size_t len,
+                           uint32_t access,
+                           struct pinfold_lease *lease);
+
+/**
+ * Ends a lease, on any thread, and clears it: a second release does nothing, nor does NULL.
+ */
+void pinfold_release(struct pinfold_lease *lease);
+
+/**
+ * Gives another NIC's keys for a lease's bytes, and registers them there if need be. They work
+ * until the release. Gives -ESTALE if the pages behind those bytes are known to have changed.
+ */
+int pinfold_lease_keys(const struct pinfold_lease *lease,
+                       uint32_t other_nic,
+                       struct pinfold_keys *keys);
+
+/**
+ * Describes a lease. It takes no lock.
+ */
+int pinfold_lease_query(const struct pinfold_lease *lease, struct pinfold_lease_info *info);
+
+/**
+ * Adds a NIC made of callbacks. `ops` is copied; the caller keeps `ctx` until the domain is closed.
+ */
+int pinfold_domain_add_registrar(struct pinfold_domain *domain,
+                                 const struct pinfold_registrar_ops *ops,
+                                 void *ctx,
+                                 uint32_t *nic);
+
+/**
  * Calls `callback` for each key just before it is deregistered, on any thread, until the domain is
  * closed. `key` lasts for the call. The callback may allocate and free, but not close the domain.
  */
 int pinfold_domain_on_key_death(struct pinfold_domain *domain,
                                 void (*callback)(void *ctx, const struct pinfold_dead_key *key),
                                 void *ctx);
+
+/**
+ * Sends `callback` the whole process's messages, from `PINFOLD_LOG_ERROR` to `level`, beside any
+ * other library's callback. It runs on any thread, several at once, and must not call pinfold.
+ * The caller keeps `ctx` until it removes the callback.
+ */
+int pinfold_log_add(uint32_t level, pinfold_log_callback callback, void *ctx);
+
+/**
+ * Undoes one `pinfold_log_add` of this callback and `ctx`, and waits until its calls have
+ * returned. Gives -ENOENT if there was none.
+ */
+int pinfold_log_remove(pinfold_log_callback callback, void *ctx);
+
+/**
+ * Gives the names of the machine's RDMA devices as one string, with commas between. `*len` is the
+ * room in `names`, and becomes the string's length with its NUL, also when -ENOBUFS says that it
+ * does not fit. With `names` NULL, only the length is given.
+ */
+int pinfold_rdma_devices(char *names, size_t *len);
+
+/**
+ * Opens an RDMA device by name, and adds it with a protection domain of its own. `options` may be NULL.
+ */
+int pinfold_domain_add_device(struct pinfold_domain *domain,
+                              const char *name,
+                              const struct pinfold_nic_options *options,
+                              uint32_t *nic);
+
+/**
+ * Adds the devices of a list such as "mlx5_0,mlx5_2" in its order, or none if one cannot be opened.
+ * With `names` NULL or "all", adds every device that can be. `options` may be NULL.
+ */
+int pinfold_domain_add_devices(struct pinfold_domain *domain,
+                               const char *names,
+                               const struct pinfold_nic_options *options);
+
+/**
+ * As `pinfold_domain_add_pd`, with options.
+ */
+int pinfold_domain_add_pd_with(struct pinfold_domain *domain,
+                               struct ibv_pd *pd,
+                               const struct pinfold_nic_options *options,
+                               uint32_t *nic);
+
+/**
+ * Gives how many NICs a domain has. They are numbered from 0, in the order in which they were added.
+ */
+int pinfold_domain_nic_count(struct pinfold_domain *domain,
+                             uint32_t *count);
+
+/**
+ * Describes a verbs NIC. Gives -EOPNOTSUPP for any other.
+ */
+int pinfold_nic_query(struct pinfold_domain *domain, uint32_t nic, struct pinfold_nic_info *info);
+
+/**
+ * Describes a port of a verbs NIC as it is now. Ports are numbered from 1.
+ */
+int pinfold_nic_query_port(struct pinfold_domain *domain,
+                           uint32_t nic,
+                           uint32_t port,
+                           struct pinfold_port_info *info);
+
+/**
+ * Gives a verbs NIC's context and protection domain, on which to make queue pairs that use its keys.
+ * The caller does not own them, and destroys what it makes on them before it closes the domain.
+ */
+int pinfold_nic_verbs(struct pinfold_domain *domain,
+                      uint32_t nic,
+                      struct ibv_context **context,
+                      struct ibv_pd **pd);
+
+/**
+ * Registers a range now, with every NIC asked for or with none; `options` may be NULL. It is never
+ * evicted. The caller owns `*region`, and leaves the memory mapped and unchanged until releasing it.
+ */
+int pinfold_preregister(struct pinfold_domain *domain,
+                        const void *addr,
+                        size_t len,
+                        uint32_t access,
+                        const struct pinfold_preregister_options *options,
+                        struct pinfold_region **region);
+
+/**
+ * Gives a region's key for all NICs.
+ */
+int pinfold_region_key(const struct pinfold_region *region, uint64_t *key);
+
+/**
+ * Ends a pre-registration, and frees `region`. Leases within it keep working. NULL does nothing.
+ */
+void pinfold_region_release(struct pinfold_region *region);
+
+/**
+ * Packs the descriptor by which peers reach a region through any of its NICs. `*len` is the room in
+ * `bytes`, and becomes the descriptor's length, also when -ENOBUFS says that it does not fit. With
+ * `bytes` NULL, only the length is given.
+ */
+int pinfold_region_pack(const struct pinfold_region *region, void *bytes, size_t *len);
+
+/**
+ * Makes an empty table. The caller owns `*table` until it destroys it.
+ */
+int pinfold_descriptor_table_create(struct pinfold_descriptor_table **table);
+
+/**
+ * Frees a table. NULL does nothing.
+ */
+void pinfold_descriptor_table_destroy(struct pinfold_descriptor_table *table);
+
+/**
+ * Unpacks a peer's descriptor into a table, and gives its key unless `key` is NULL. Gives -EBADMSG for
+ * foreign, cut or damaged bytes, -EPROTONOSUPPORT for a later version, and -EEXIST if another region
+ * has that key.
+ */
+int pinfold_descriptor_insert(struct pinfold_descriptor_table *table,
+                              const void *bytes,
+                              size_t len,
+                              uint64_t *key);
+
+/**
+ * Forgets a peer's region. Gives -ENOENT for an unknown key.
+ */
+int pinfold_descriptor_remove(struct pinfold_descriptor_table *table, uint64_t key);
+
+/**
+ * Describes a peer's region. Gives -ENOENT for an unknown key.
+ */
+int pinfold_descriptor_query(const struct pinfold_descriptor_table *table,
+                             uint64_t key,
+                             struct pinfold_descriptor_info *info);
+
+/**
+ * Finds `len` bytes at `offset` in the peer's region `key`, through the peer's NIC number `nic`. Gives
+ * -ENOENT for an unknown key, -ENODEV for a NIC that it lacks, -ERANGE out of bounds, and -EMSGSIZE if
+ * no one rkey reaches all the bytes: then ask for one byte, and cut the transfer at `reach`.
+ */
+int pinfold_descriptor_resolve(const struct pinfold_descriptor_table *table,
+                               uint64_t key,
+                               uint32_t nic,
+                               uint64_t offset,
+                               uint64_t len,
+                               struct pinfold_remote_address *remote);
+
+/**
+ * Gives what a NIC can page on demand. It is asked once. A NIC that is not a verbs one can do nothing.
+ */
+int pinfold_odp_query(struct pinfold_domain *domain,
+                      uint32_t nic,
+                      struct pinfold_odp_capabilities *capabilities);
+
+/**
+ * Leases keys that pin nothing, and follow the mapping when it changes. `options` may be NULL. For the
+ * whole address space, `addr` and `len` name the bytes to pin if the NIC cannot, and may be NULL and 0.
+ * The caller owns `*lease` until it releases it.
+ */
+int pinfold_odp_acquire(struct pinfold_domain *domain,
+                        uint32_t nic,
+                        const void *addr,
+                        size_t len,
+                        uint32_t access,
+                        const struct pinfold_odp_options *options,
+                        struct pinfold_odp_lease **lease);
+
+/**
+ * Gives the keys. Unless `pinned` is NULL, it gets 1 if they came from the pinning cache after all:
+ * they then reach the pages that were mapped when they were leased.
+ */
+int pinfold_odp_keys(const struct pinfold_odp_lease *lease,
+                     struct pinfold_keys *keys,
+                     uint32_t *pinned);
+
+/**
+ * Has the NIC map pages of a lease ahead of their use. `flags` are `PINFOLD_PREFETCH_*`. Gives
+ * -EOPNOTSUPP if the NIC cannot; the keys work all the same.
+ */
+int pinfold_odp_prefetch(const struct pinfold_odp_lease *lease,
+                         const void *addr,
+                         size_t len,
+                         uint32_t flags);
+
+/**
+ * Ends a lease, and frees it. NULL does nothing.
+ */
+void pinfold_odp_release(struct pinfold_odp_lease *lease);
 
 /**
  * Loads and initialises a kind's driver, or gives -ENODEV if it is not available. Calls nest.
@@ -1338,243 +1554,32 @@ int pinfold_acquire_kind(struct pinfold_domain *domain,
                          struct pinfold_lease *lease);
 
 /**
- * Leases keys for a range of host or device memory. `access` is 0, for a NIC that only reads
- * it, or a mask of `PINFOLD_LOCAL_WRITE` and the like. An empty range gets zero keys.
- * Remote rights apply to whole pages, and stay in the cache after the release.
+ * Makes an allocator, which the caller owns until it closes it. Add the domain's NICs first.
  */
-int pinfold_acquire(struct pinfold_domain *domain,
-                    uint32_t nic,
-                    const void *addr,
-                    size_t len,
-                    uint32_t access,
-                    struct pinfold_lease *lease);
+int pinfold_spaces_open(struct pinfold_domain *domain, struct pinfold_spaces **spaces);
 
 /**
- * As `pinfold_acquire`, but it never registers or waits: if the keys are not in the cache now it
- * gives -EAGAIN, and leaves `pinfold_last_error` alone. A bad range or NIC is such a miss too.
+ * Frees an allocator. Its slots go on working, and its arenas go with the last. NULL does nothing.
  */
-int pinfold_try_acquire(struct pinfold_domain *domain,
-                        uint32_t nic,
-                        const void *addr,
-                        size_t len,
-                        uint32_t access,
-                        struct pinfold_lease *lease);
+void pinfold_spaces_close(struct pinfold_spaces *spaces);
 
 /**
- * As `pinfold_acquire`, for exactly these bytes. The keys bypass the cache, and die at release.
+ * Writes the names of the machine's spaces as one string, with commas between. `names` and `len`
+ * are as for `pinfold_rdma_devices`. It initialises the GPU drivers that are installed.
  */
-int pinfold_acquire_exact(struct pinfold_domain *domain,
-                          uint32_t nic,
-                          const void *addr,
-                          size_t len,
-                          uint32_t access,
-                          struct pinfold_lease *lease);
+int pinfold_spaces_list(struct pinfold_spaces *spaces, char *names, size_t *len);
 
 /**
- * Leases keys for bytes of a dma-buf, which they address by offset. The caller keeps `fd`. The
- * cache keeps the buffer alive until it is evicted or passed to `pinfold_invalidate_dmabuf`.
+ * Gives a space's capacity and use.
  */
-int pinfold_acquire_dmabuf(struct pinfold_domain *domain,
-                           uint32_t nic,
-                           int fd,
-                           size_t offset,
-                           size_t len,
-                           uint32_t access,
-                           struct pinfold_lease *lease);
+int pinfold_spaces_query(struct pinfold_spaces *spaces,
+                         const char *space,
+                         struct pinfold_space_info *info);
 
 /**
- * Ends a lease, on any thread, and clears it: a second release does nothing, nor does NULL.
+ * Gives back the empty arenas that were kept for the next allocation.
  */
-void pinfold_release(struct pinfold_lease *lease);
-
-/**
- * Gives another NIC's keys for a lease's bytes, and registers them there if need be. They work
- * until the release. Gives -ESTALE if the pages behind those bytes are known to have changed.
- */
-int pinfold_lease_keys(const struct pinfold_lease *lease,
-                       uint32_t other_nic,
-                       struct pinfold_keys *keys);
-
-/**
- * Describes a lease. It takes no lock.
- */
-int pinfold_lease_query(const struct pinfold_lease *lease, struct pinfold_lease_info *info);
-
-/**
- * Sends `callback` the whole process's messages, from `PINFOLD_LOG_ERROR` to `level`, beside any
- * other library's callback. It runs on any thread, several at once, and must not call pinfold.
- * The caller keeps `ctx` until it removes the callback.
- */
-int pinfold_log_add(uint32_t level, pinfold_log_callback callback, void *ctx);
-
-/**
- * Undoes one `pinfold_log_add` of this callback and `ctx`, and waits until its calls have
- * returned. Gives -ENOENT if there was none.
- */
-int pinfold_log_remove(pinfold_log_callback callback, void *ctx);
-
-/**
- * Gives the names of the machine's RDMA devices as one string, with commas between. `*len` is the
- * room in `names`, and becomes the string's length with its NUL, also when -ENOBUFS says that it
- * does not fit. With `names` NULL, only the length is given.
- */
-int pinfold_rdma_devices(char *names, size_t *len);
-
-/**
- * Opens an RDMA device by name, and adds it with a protection domain of its own. `options` may be NULL.
- */
-int pinfold_domain_add_device(struct pinfold_domain *domain,
-                              const char *name,
-                              const struct pinfold_nic_options *options,
-                              uint32_t *nic);
-
-/**
- * Adds the devices of a list such as "mlx5_0,mlx5_2" in its order, or none if one cannot be opened.
- * With `names` NULL or "all", adds every device that can be. `options` may be NULL.
- */
-int pinfold_domain_add_devices(struct pinfold_domain *domain,
-                               const char *names,
-                               const struct pinfold_nic_options *options);
-
-/**
- * As `pinfold_domain_add_pd`, with options.
- */
-int pinfold_domain_add_pd_with(struct pinfold_domain *domain,
-                               struct ibv_pd *pd,
-                               const struct pinfold_nic_options *options,
-                               uint32_t *nic);
-
-/**
- * Gives how many NICs a domain has. They are numbered from 0, in the order in which they were added.
- */
-int pinfold_domain_nic_count(struct pinfold_domain *domain,
-                             uint32_t *count);
-
-/**
- * Describes a verbs NIC. Gives -EOPNOTSUPP for any other.
- */
-int pinfold_nic_query(struct pinfold_domain *domain, uint32_t nic, struct pinfold_nic_info *info);
-
-/**
- * Describes a port of a verbs NIC as it is now. Ports are numbered from 1.
- */
-int pinfold_nic_query_port(struct pinfold_domain *domain,
-                           uint32_t nic,
-                           uint32_t port,
-                           struct pinfold_port_info *info);
-
-/**
- * Gives a verbs NIC's context and protection domain, on which to make queue pairs that use its keys.
- * The caller does not own them, and destroys what it makes on them before it closes the domain.
- */
-int pinfold_nic_verbs(struct pinfold_domain *domain,
-                      uint32_t nic,
-                      struct ibv_context **context,
-                      struct ibv_pd **pd);
-
-/**
- * Gives what a NIC can page on demand. It is asked once. A NIC that is not a verbs one can do nothing.
- */
-int pinfold_odp_query(struct pinfold_domain *domain,
-                      uint32_t nic,
-                      struct pinfold_odp_capabilities *capabilities);
-
-/**
- * Leases keys that pin nothing, and follow the mapping when it changes. `options` may be NULL. For the
- * whole address space, `addr` and `len` name the bytes to pin if the NIC cannot, and may be NULL and 0.
- * The caller owns `*lease` until it releases it.
- */
-int pinfold_odp_acquire(struct pinfold_domain *domain,
-                        uint32_t nic,
-                        const void *addr,
-                        size_t len,
-                        uint32_t access,
-                        const struct pinfold_odp_options *options,
-                        struct pinfold_odp_lease **lease);
-
-/**
- * Gives the keys. Unless `pinned` is NULL, it gets 1 if they came from the pinning cache after all:
- * they then reach the pages that were mapped when they were leased.
- */
-int pinfold_odp_keys(const struct pinfold_odp_lease *lease,
-                     struct pinfold_keys *keys,
-                     uint32_t *pinned);
-
-/**
- * Has the NIC map pages of a lease ahead of their use. `flags` are `PINFOLD_PREFETCH_*`. Gives
- * -EOPNOTSUPP if the NIC cannot; the keys work all the same.
- */
-int pinfold_odp_prefetch(const struct pinfold_odp_lease *lease,
-                         const void *addr,
-                         size_t len,
-                         uint32_t flags);
-
-/**
- * Ends a lease, and frees it. NULL does nothing.
- */
-void pinfold_odp_release(struct pinfold_odp_lease *lease);
-
-/**
- * Registers a range now, with every NIC asked for or with none; `options` may be NULL. It is never
- * evicted. The caller owns `*region`, and leaves the memory mapped and unchanged until releasing it.
- */
-int pinfold_preregister(struct pinfold_domain *domain,
-                        const void *addr,
-                        size_t len,
-                        uint32_t access,
-                        const struct pinfold_preregister_options *options,
-                        struct pinfold_region **region);
-
-/**
- * Gives a region's key for all NICs.
- */
-int pinfold_region_key(const struct pinfold_region *region, uint64_t *key);
-
-/**
- * Ends a pre-registration, and frees `region`. Leases within it keep working. NULL does nothing.
- */
-void pinfold_region_release(struct pinfold_region *region);
-
-/**
- * Adds a NIC made of callbacks. `ops` is copied; the caller keeps `ctx` until the domain is closed.
- */
-int pinfold_domain_add_registrar(struct pinfold_domain *domain,
-                                 const struct pinfold_registrar_ops *ops,
-                                 void *ctx,
-                                 uint32_t *nic);
-
-/**
- * Makes a kind for a space such as "host" or "cuda:0". The caller owns it until it destroys it.
- */
-int pinfold_memory_kind_create(struct pinfold_domain *domain,
-                               const char *space,
-                               struct pinfold_memory_kind **kind);
-
-/**
- * Frees a kind. Its segments go on working. NULL does nothing.
- */
-void pinfold_memory_kind_destroy(struct pinfold_memory_kind *kind);
-
-/**
- * Creates a segment of any length: at `addr`, or with NULL in new memory. The caller's memory must
- * be of this kind, and stay mapped and not be replaced until the segment is destroyed.
- * Peers cannot reach it before `pinfold_bind` and `pinfold_publish`.
- */
-int pinfold_segment_create(struct pinfold_memory_kind *kind,
-                           void *addr,
-                           size_t len,
-                           pinfold_segment *segment);
-
-/**
- * Gives a segment's address and length. `pinfold_slot_query` tells more.
- */
-int pinfold_segment_query(pinfold_segment segment, void **addr, size_t *len);
-
-/**
- * Ends a segment's keys, unbinds it, and frees its memory if pinfold allocated that. Gives -EBUSY
- * while a transfer of this process uses it. Peers are not told until the next publish.
- */
-int pinfold_segment_destroy(pinfold_segment segment);
+int pinfold_spaces_trim(struct pinfold_spaces *spaces);
 
 /**
  * Allocates a slot, whose contents are not defined. Unless `addr` is NULL, it gets the first byte.
@@ -1623,52 +1628,37 @@ int pinfold_slot_free(pinfold_slot slot);
 int pinfold_slot_deregister(pinfold_slot slot);
 
 /**
- * Makes an allocator, which the caller owns until it closes it. Add the domain's NICs first.
+ * Makes a kind for a space such as "host" or "cuda:0". The caller owns it until it destroys it.
  */
-int pinfold_spaces_open(struct pinfold_domain *domain, struct pinfold_spaces **spaces);
+int pinfold_memory_kind_create(struct pinfold_domain *domain,
+                               const char *space,
+                               struct pinfold_memory_kind **kind);
 
 /**
- * Frees an allocator. Its slots go on working, and its arenas go with the last. NULL does nothing.
+ * Frees a kind. Its segments go on working. NULL does nothing.
  */
-void pinfold_spaces_close(struct pinfold_spaces *spaces);
+void pinfold_memory_kind_destroy(struct pinfold_memory_kind *kind);
 
 /**
- * Writes the names of the machine's spaces as one string, with commas between. `names` and `len`
- * are as for `pinfold_rdma_devices`. It initialises the GPU drivers that are installed.
+ * Creates a segment of any length: at `addr`, or with NULL in new memory. The caller's memory must
+ * be of this kind, and stay mapped and not be replaced until the segment is destroyed.
+ * Peers cannot reach it before `pinfold_bind` and `pinfold_publish`.
  */
-int pinfold_spaces_list(struct pinfold_spaces *spaces, char *names, size_t *len);
+int pinfold_segment_create(struct pinfold_memory_kind *kind,
+                           void *addr,
+                           size_t len,
+                           pinfold_segment *segment);
 
 /**
- * Gives a space's capacity and use.
+ * Gives a segment's address and length. `pinfold_slot_query` tells more.
  */
-int pinfold_spaces_query(struct pinfold_spaces *spaces,
-                         const char *space,
-                         struct pinfold_space_info *info);
+int pinfold_segment_query(pinfold_segment segment, void **addr, size_t *len);
 
 /**
- * Gives back the empty arenas that were kept for the next allocation.
+ * Ends a segment's keys, unbinds it, and frees its memory if pinfold allocated that. Gives -EBUSY
+ * while a transfer of this process uses it. Peers are not told until the next publish.
  */
-int pinfold_spaces_trim(struct pinfold_spaces *spaces);
-
-/**
- * Meets the other ranks. Rank 0 listens on `address`, such as "10.0.0.1:7471", until all have
- * connected. `timeout_ms` limits this call, and each all-gather. The caller owns `*tcp`.
- */
-int pinfold_tcp_join(const char *address,
-                     uint32_t rank,
-                     uint32_t size,
-                     uint64_t timeout_ms,
-                     struct pinfold_tcp **tcp);
-
-/**
- * A `pinfold_all_gather`, whose context is a `struct pinfold_tcp *`. With `len` 0 it is a barrier.
- */
-int pinfold_tcp_all_gather(void *tcp, const void *mine, void *all, size_t len);
-
-/**
- * Hangs up, and frees `tcp`. NULL does nothing.
- */
-void pinfold_tcp_close(struct pinfold_tcp *tcp);
+int pinfold_segment_destroy(pinfold_segment segment);
 
 /**
  * Makes rank `rank` of `size`, on the NICs that the domain has now; `options` may be NULL. The call
@@ -1693,6 +1683,19 @@ int pinfold_endpoint_create(struct pinfold_team *team,
                             const uint32_t *nics,
                             size_t nic_count,
                             uint32_t *endpoint);
+
+/**
+ * Advances transfers, takes in datagrams, and serves peers that use this rank's unregistered
+ * segments. It does not wait.
+ */
+int pinfold_progress(struct pinfold_team *team);
+
+/**
+ * Reads a counter: zero_copy_bytes, bounced_bytes, local_bytes, served_bytes, read_backs,
+ * failed_transfers, datagrams_sent, datagrams_received, or such as "nic0.zero_copy_bytes".
+ * Gives -ENOENT for any other name.
+ */
+int pinfold_team_stat(struct pinfold_team *team, const char *name, uint64_t *value);
 
 /**
  * Binds a segment to an endpoint, until it is destroyed. Gives -EEXIST if another is bound there.
@@ -1729,40 +1732,6 @@ int pinfold_remote_query(struct pinfold_team *team,
                          uint32_t rank,
                          uint32_t endpoint,
                          struct pinfold_remote_info *info);
-
-/**
- * Advances transfers, takes in datagrams, and serves peers that use this rank's unregistered
- * segments. It does not wait.
- */
-int pinfold_progress(struct pinfold_team *team);
-
-/**
- * Gives the longest datagram that every rank can take.
- */
-int pinfold_max_datagram(struct pinfold_team *team, size_t *len);
-
-/**
- * Sends host memory as a datagram, which may be lost or overtaken. -EAGAIN is a full queue.
- */
-int pinfold_send(struct pinfold_team *team, uint32_t rank, const void *bytes, size_t len);
-
-/**
- * Waits up to `timeout_ms` for a datagram, and gives its sender and its length, or else -EAGAIN.
- * One that is longer than `room` gives -EMSGSIZE, and stays for the next call.
- */
-int pinfold_receive(struct pinfold_team *team,
-                    void *bytes,
-                    size_t room,
-                    uint64_t timeout_ms,
-                    uint32_t *rank,
-                    size_t *len);
-
-/**
- * Reads a counter: zero_copy_bytes, bounced_bytes, local_bytes, served_bytes, read_backs,
- * failed_transfers, datagrams_sent, datagrams_received, or such as "nic0.zero_copy_bytes".
- * Gives -ENOENT for any other name.
- */
-int pinfold_team_stat(struct pinfold_team *team, const char *name, uint64_t *value);
 
 /**
  * Moves any number of blocks, in no set order, through the named NICs; with `nic_count` 0, through
@@ -1812,14 +1781,45 @@ int pinfold_test(struct pinfold_team *team, pinfold_transfer transfer, int *done
 int pinfold_wait(struct pinfold_team *team, pinfold_transfer transfer);
 
 /**
- * The `PINFOLD_VERSION` of the library that is running.
+ * Gives the longest datagram that every rank can take.
  */
-uint32_t pinfold_version(void);
+int pinfold_max_datagram(struct pinfold_team *team, size_t *len);
 
 /**
- * The running library's release as text, such as "1.2.3". The string lasts for ever.
+ * Sends host memory as a datagram, which may be lost or overtaken. -EAGAIN is a full queue.
  */
-const char *pinfold_version_string(void);
+int pinfold_send(struct pinfold_team *team, uint32_t rank, const void *bytes, size_t len);
+
+/**
+ * Waits up to `timeout_ms` for a datagram, and gives its sender and its length, or else -EAGAIN.
+ * One that is longer than `room` gives -EMSGSIZE, and stays for the next call.
+ */
+int pinfold_receive(struct pinfold_team *team,
+                    void *bytes,
+                    size_t room,
+                    uint64_t timeout_ms,
+                    uint32_t *rank,
+                    size_t *len);
+
+/**
+ * Meets the other ranks. Rank 0 listens on `address`, such as "10.0.0.1:7471", until all have
+ * connected. `timeout_ms` limits this call, and each all-gather. The caller owns `*tcp`.
+ */
+int pinfold_tcp_join(const char *address,
+                     uint32_t rank,
+                     uint32_t size,
+                     uint64_t timeout_ms,
+                     struct pinfold_tcp **tcp);
+
+/**
+ * A `pinfold_all_gather`, whose context is a `struct pinfold_tcp *`. With `len` 0 it is a barrier.
+ */
+int pinfold_tcp_all_gather(void *tcp, const void *mine, void *all, size_t len);
+
+/**
+ * Hangs up, and frees `tcp`. NULL does nothing.
+ */
+void pinfold_tcp_close(struct pinfold_tcp *tcp);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,12 +1,13 @@
-//! What every C function needs: null checks, panic catching, and the last error's text.
+//! What every C function needs: checked arguments, panic catching, and the last error's text.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{ptr, slice};
+use std::slice;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Nic, Result};
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -85,72 +86,70 @@ pub(super) unsafe fn text<'a>(
     unsafe { input(pointer, name).map(|_| CStr::from_ptr(pointer).to_string_lossy()) }
 }
 
-/// A C struct that starts with its own `size`, and may grow at its end.
+/// Copies `bytes` if they fit in `*len`, and either way sets that to their length.
 ///
 /// # Safety
-/// Its first field is a `usize`, and zero bytes are a valid value.
-pub(super) unsafe trait Growable: Copy {
-    /// The size of its first released form.
-    const FIRST_SIZE: usize = size_of::<Self>();
-}
-
-/// # Safety
-/// `pointer` is null, or points at a `usize`.
-unsafe fn stated_size<T: Growable>(pointer: *const T, name: &str) -> Result<usize> {
-    const LARGEST: usize = 4096;
-    // SAFETY: the caller's promise.
-    let size = *unsafe { input(pointer.cast::<usize>(), name) }?;
-    if !(T::FIRST_SIZE..=LARGEST).contains(&size) {
-        return Err(Error::invalid(format!("`{name}->size` is {size}"))
-            .remedy("set it to the sizeof its struct"));
+/// `len` is null or valid, and `buffer` is null or has `*len` writable bytes.
+pub(super) unsafe fn write_bytes(bytes: &[u8], buffer: *mut u8, len: *mut usize) -> Result<()> {
+    if len.is_null() {
+        return Err(null("len"));
     }
-    Ok(size)
-}
-
-/// Reads a struct from an older or newer header. Fields that one side lacks must be zero.
-///
-/// # Safety
-/// `pointer` is null, or points at as many bytes as its `size` says.
-pub(super) unsafe fn read_sized<T: Growable>(pointer: *const T, name: &str) -> Result<T> {
     // SAFETY: the caller's promise.
-    let size = unsafe { stated_size(pointer, name) }?;
-    let known = size.min(size_of::<T>());
-    // SAFETY: the caller's promise.
-    let unknown = unsafe { slice::from_raw_parts(pointer.cast::<u8>().add(known), size - known) };
-    if unknown.iter().any(|&byte| byte != 0) {
-        let cause = format!("`{name}` sets fields that this release does not have");
-        return Err(Error::new(ErrorKind::Unavailable, libc::E2BIG, cause)
-            .remedy("upgrade libpinfold, or leave them zero"));
-    }
-    let mut value = MaybeUninit::<T>::zeroed();
-    // SAFETY: both have `known` bytes, and the zeros after them are valid.
     unsafe {
-        ptr::copy_nonoverlapping(pointer.cast::<u8>(), value.as_mut_ptr().cast(), known);
-        Ok(value.assume_init())
-    }
-}
-
-/// Fills as much of the caller's struct as its `size` says, and leaves `size` as it is.
-///
-/// # Safety
-/// `pointer` is null, or points at as many writable bytes as its `size` says.
-pub(super) unsafe fn write_sized<T: Growable>(
-    pointer: *mut T,
-    name: &str,
-    value: &T,
-) -> Result<()> {
-    // SAFETY: the caller's promise covers all `size` bytes.
-    unsafe {
-        let size = stated_size(pointer, name)?;
-        pointer.cast::<u8>().write_bytes(0, size);
-        ptr::copy_nonoverlapping(
-            ptr::from_ref(value).cast::<u8>(),
-            pointer.cast(),
-            size.min(size_of::<T>()),
-        );
-        pointer.cast::<usize>().write(size);
+        let room = (!buffer.is_null()).then(|| len.read());
+        len.write(bytes.len());
+        match room {
+            Some(room) if room < bytes.len() => {
+                let cause = format!("{} bytes do not fit in a buffer of {room}", bytes.len());
+                return Err(Error::new(ErrorKind::Limit, libc::ENOBUFS, cause)
+                    .remedy("call again with as many as `*len` now says"));
+            }
+            Some(_) => buffer.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
+            None => {}
+        }
     }
     Ok(())
+}
+
+/// # Safety
+/// The caller keeps `fd` open for `'a`.
+pub(super) unsafe fn open_file<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
+    if fd < 0 {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            libc::EBADF,
+            format!("{fd} is not a descriptor"),
+        )
+        .remedy("pass an open one"));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+}
+
+/// # Safety
+/// As for [`items`].
+pub(super) unsafe fn nic_list(nics: *const u32, count: usize) -> Result<Vec<Nic>> {
+    // SAFETY: the caller's promise.
+    Ok(unsafe { items(nics, count, "nics") }?
+        .iter()
+        .copied()
+        .map(Nic::new)
+        .collect())
+}
+
+/// Gives a C caller an object to own.
+pub(super) fn boxed<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// # Safety
+/// `pointer` is null, or from `boxed` and not used again.
+pub(super) unsafe fn unbox<T>(pointer: *mut T) {
+    call(|| {
+        // SAFETY: the caller's promise.
+        drop((!pointer.is_null()).then(|| unsafe { Box::from_raw(pointer) }));
+        Ok(())
+    });
 }
 
 /// A caller's `void *ctx`.

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::sync::RwLock;
 
-use super::boundary::{Growable, call, input, items, null, output, write_sized};
+use super::boundary::{boxed, call, input, items, output, unbox, write_bytes};
 use super::preregister::pinfold_region;
+use super::sized::{Growable, write_sized};
 use crate::sys::sync::{read_lock, write_lock};
-use crate::{Descriptor, DescriptorTable, Error, ErrorKind, Result};
+use crate::{Descriptor, DescriptorTable};
 
 /// The descriptors of one peer, by key. Ranks may all use the same key, so keep one per peer.
 pub struct pinfold_descriptor_table(RwLock<DescriptorTable>);
@@ -43,31 +44,6 @@ pub struct pinfold_remote_address {
     pub reach: u64,
 }
 
-/// Copies `bytes` if they fit in `*len`, and either way sets that to their length.
-///
-/// # Safety
-/// `len` is null or valid, and `buffer` is null or has `*len` writable bytes.
-pub(super) unsafe fn write_bytes(bytes: &[u8], buffer: *mut u8, len: *mut usize) -> Result<()> {
-    if len.is_null() {
-        return Err(null("len"));
-    }
-    // SAFETY: the caller's promise.
-    unsafe {
-        let room = (!buffer.is_null()).then(|| len.read());
-        len.write(bytes.len());
-        match room {
-            Some(room) if room < bytes.len() => {
-                let cause = format!("{} bytes do not fit in a buffer of {room}", bytes.len());
-                return Err(Error::new(ErrorKind::Limit, libc::ENOBUFS, cause)
-                    .remedy("call again with as many as `*len` now says"));
-            }
-            Some(_) => buffer.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()),
-            None => {}
-        }
-    }
-    Ok(())
-}
-
 /// Packs the descriptor by which peers reach a region through any of its NICs. `*len` is the room in
 /// `bytes`, and becomes the descriptor's length, also when -ENOBUFS says that it does not fit. With
 /// `bytes` NULL, only the length is given.
@@ -94,9 +70,8 @@ pub unsafe extern "C" fn pinfold_descriptor_table_create(
 ) -> c_int {
     call(|| {
         // SAFETY: the header's contract.
-        unsafe { output(table, "table") }?.write(Box::into_raw(Box::new(
-            pinfold_descriptor_table(RwLock::default()),
-        )));
+        unsafe { output(table, "table") }?
+            .write(boxed(pinfold_descriptor_table(RwLock::default())));
         Ok(())
     })
 }
@@ -104,10 +79,8 @@ pub unsafe extern "C" fn pinfold_descriptor_table_create(
 /// Frees a table. NULL does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_descriptor_table_destroy(table: *mut pinfold_descriptor_table) {
-    if !table.is_null() {
-        // SAFETY: the header's contract.
-        drop(unsafe { Box::from_raw(table) });
-    }
+    // SAFETY: the header's contract.
+    unsafe { unbox(table) }
 }
 
 /// Unpacks a peer's descriptor into a table, and gives its key unless `key` is NULL. Gives -EBADMSG for

@@ -2,94 +2,17 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
-use std::os::fd::BorrowedFd;
 
-use super::boundary::{Context, Growable, call, null, output, read_sized, text};
-use super::lease::pinfold_keys;
-use crate::{Config, Domain, Error, ErrorKind, NicOptions, Result, Watch};
+use super::boundary::{call, null, open_file, output, text};
+use super::config::{PINFOLD_WATCH_DEFAULT, WATCHES, pinfold_config};
+use super::sized::read_optional;
+use crate::{Domain, NicOptions, Result};
 
 /// A cache of registrations, and the NICs that they are made with.
 pub struct pinfold_domain;
 
 /// `struct ibv_pd` of libibverbs.
 pub struct ibv_pd;
-
-/// Take the watch from `PINFOLD_WATCH`, else as `PINFOLD_WATCH_AUTO`.
-pub const PINFOLD_WATCH_DEFAULT: u32 = 0;
-/// The first that works of module, uffd and none.
-pub const PINFOLD_WATCH_AUTO: u32 = 1;
-/// The kernel module.
-pub const PINFOLD_WATCH_MODULE: u32 = 2;
-/// userfaultfd.
-pub const PINFOLD_WATCH_UFFD: u32 = 3;
-/// The caller reports every change with `pinfold_invalidate`.
-pub const PINFOLD_WATCH_MANUAL: u32 = 4;
-/// Nothing is watched, so only pre-registered and device memory is cached.
-pub const PINFOLD_WATCH_NONE: u32 = 5;
-
-const WATCHES: [(u32, Watch); 5] = [
-    (PINFOLD_WATCH_AUTO, Watch::Auto),
-    (PINFOLD_WATCH_MODULE, Watch::Module),
-    (PINFOLD_WATCH_UFFD, Watch::Uffd),
-    (PINFOLD_WATCH_MANUAL, Watch::Manual),
-    (PINFOLD_WATCH_NONE, Watch::None),
-];
-
-/// A domain's settings. A field left zero comes from its `PINFOLD_*` variable, else a default.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct pinfold_config {
-    /// sizeof this struct.
-    pub size: usize,
-    /// Idle regions are evicted past this many bytes. `UINT64_MAX` is no limit.
-    pub max_bytes: u64,
-    /// Idle regions are evicted past this many. `UINT64_MAX` is no limit.
-    pub max_regions: u64,
-    /// Any settings as text, such as "max_bytes=64M, uffd_probe=off". They are applied last.
-    pub settings: *const c_char,
-    /// A `PINFOLD_WATCH_*`.
-    pub watch: u32,
-    /// Zero.
-    pub reserved: u32,
-}
-
-// SAFETY: it starts with its size, and holds only numbers and a raw pointer.
-unsafe impl Growable for pinfold_config {}
-
-impl pinfold_config {
-    unsafe fn to_rust(self) -> Result<Config> {
-        let watch = WATCHES
-            .iter()
-            .find(|(number, _)| *number == self.watch)
-            .map(|&(_, watch)| watch);
-        if self.reserved != 0 || watch.is_none() && self.watch != PINFOLD_WATCH_DEFAULT {
-            return Err(Error::invalid(format!(
-                "`config` has watch {} and reserved {}",
-                self.watch, self.reserved
-            ))
-            .remedy("zero the struct first, and use a PINFOLD_WATCH_* value"));
-        }
-        let mut config = Config {
-            watch,
-            max_bytes: Some(self.max_bytes).filter(|&limit| limit != 0),
-            max_regions: Some(self.max_regions).filter(|&limit| limit != 0),
-            ..Config::default()
-        };
-        // SAFETY: the header asks for null or a C string.
-        let settings = unsafe { text(self.settings, "settings") }.unwrap_or_default();
-        for setting in settings
-            .split([',', ';', '\n'])
-            .filter(|setting| !setting.trim().is_empty())
-        {
-            let (name, value) = setting.split_once('=').ok_or_else(|| {
-                Error::invalid(format!("the setting {setting:?} has no value"))
-                    .remedy("write name=value, with commas between")
-            })?;
-            config.set(name, value)?;
-        }
-        Ok(config)
-    }
-}
 
 /// The Rust domain behind a handle.
 ///
@@ -105,21 +28,6 @@ pub(super) unsafe fn borrow(domain: *const pinfold_domain) -> Result<ManuallyDro
     }))
 }
 
-/// # Safety
-/// The caller keeps `fd` open for `'a`.
-pub(super) unsafe fn descriptor<'a>(fd: c_int) -> Result<BorrowedFd<'a>> {
-    if fd < 0 {
-        return Err(Error::new(
-            ErrorKind::InvalidInput,
-            libc::EBADF,
-            format!("{fd} is not a descriptor"),
-        )
-        .remedy("pass an open one"));
-    }
-    // SAFETY: the caller's promise.
-    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
-}
-
 /// Opens a domain with no NICs. `config` may be NULL. The caller owns `*domain` until it closes it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_domain_open(
@@ -129,11 +37,7 @@ pub unsafe extern "C" fn pinfold_domain_open(
     // SAFETY: the header's contract.
     call(|| unsafe {
         let domain = output(domain, "domain")?;
-        let config = if config.is_null() {
-            Config::default()
-        } else {
-            read_sized(config, "config")?.to_rust()?
-        };
+        let config = read_optional(config, "config")?.to_rust()?;
         domain.write(Domain::open(&config)?.into_raw().cast_mut().cast());
         Ok(())
     })
@@ -247,7 +151,7 @@ pub unsafe extern "C" fn pinfold_invalidate_dmabuf(
     fd: c_int,
 ) -> c_int {
     // SAFETY: the header's contract.
-    call(|| unsafe { borrow(domain)?.invalidate_dmabuf(descriptor(fd)?) })
+    call(|| unsafe { borrow(domain)?.invalidate_dmabuf(open_file(fd)?) })
 }
 
 /// Empties the cache. Held regions go at their last release; pre-registered ones stay.
@@ -270,48 +174,5 @@ pub unsafe extern "C" fn pinfold_stat(
     call(|| unsafe {
         output(value, "value")?.write(borrow(domain)?.stat(&text(name, "name")?)?);
         Ok(())
-    })
-}
-
-/// A key that is about to stop working.
-#[repr(C)]
-pub struct pinfold_dead_key {
-    /// sizeof this struct in the library.
-    pub size: usize,
-    /// The keys.
-    pub keys: pinfold_keys,
-    /// The registrar's handle for them.
-    pub cookie: *mut c_void,
-    /// The first byte that they covered.
-    pub addr: *mut c_void,
-    /// How many bytes they covered.
-    pub len: usize,
-    /// Their NIC.
-    pub nic: u32,
-}
-
-/// Calls `callback` for each key just before it is deregistered, on any thread, until the domain is
-/// closed. `key` lasts for the call. The callback may allocate and free, but not close the domain.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn pinfold_domain_on_key_death(
-    domain: *mut pinfold_domain,
-    callback: Option<unsafe extern "C" fn(ctx: *mut c_void, key: *const pinfold_dead_key)>,
-    ctx: *mut c_void,
-) -> c_int {
-    call(|| {
-        let (callback, context) = (callback.ok_or_else(|| null("callback"))?, Context::new(ctx));
-        // SAFETY: the header's contract.
-        unsafe { borrow(domain) }?.on_key_death(move |dead| {
-            let key = pinfold_dead_key {
-                size: size_of::<pinfold_dead_key>(),
-                keys: dead.keys.into(),
-                cookie: dead.cookie as *mut c_void,
-                addr: dead.range.start as *mut c_void,
-                len: dead.range.len(),
-                nic: dead.nic.index(),
-            };
-            // SAFETY: the header's contract.
-            unsafe { callback(context.get(), &key) }
-        })
     })
 }

@@ -3,8 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
-use super::boundary::{Growable, call, input, null, output, write_sized};
-use super::domain::{borrow, descriptor, pinfold_domain};
+use super::boundary::{call, input, null, open_file, output};
+use super::domain::{borrow, pinfold_domain};
+use super::sized::{Growable, write_sized};
 use crate::cache::Wanted;
 use crate::domain::Inner;
 use crate::{Access, Domain, Keys, Lease, Nic, Result};
@@ -195,7 +196,7 @@ pub unsafe extern "C" fn pinfold_acquire_dmabuf(
     // SAFETY: the header's contract.
     unsafe {
         lend(domain, lease, |domain| {
-            domain.acquire_dmabuf(nic, descriptor(fd)?, offset, len, access)
+            domain.acquire_dmabuf(nic, open_file(fd)?, offset, len, access)
         })
     }
 }

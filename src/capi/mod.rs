@@ -1,19 +1,27 @@
 //! The C ABI. `tools/header` generates `uapi/pinfold.h` from this folder, doc comments included.
 //!
 //! One file serves each C object. Every function runs inside [`boundary::call`], writes its outputs
-//! only on success, and reads structs that can grow through [`boundary::read_sized`].
+//! only on success, and reads structs that can grow through [`sized::read_sized`].
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+// The header lists its functions in this order, which blank lines keep from rustfmt.
 mod boundary;
-mod descriptor;
+mod sized;
+mod version;
+
+mod config;
 mod domain;
-mod hmem;
 mod lease;
+mod registrar;
+
+mod key_death;
 mod log;
 mod nics;
-mod odp;
 mod preregister;
-mod registrar;
+
+mod descriptor;
+mod odp;
+
+mod hmem;
 mod rma;
-mod version;

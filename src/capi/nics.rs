@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::boundary::{Growable, call, output, read_sized, text, write_sized};
-use super::descriptor::write_bytes;
+use super::boundary::{call, output, text, write_bytes};
 use super::domain::{borrow, ibv_pd, pinfold_domain};
+use super::sized::{Growable, read_optional, write_sized};
 use crate::sys::text::to_field;
 use crate::{Error, LinkLayer, Nic, NicOptions, Result, rdma_devices};
 
@@ -97,13 +97,10 @@ unsafe impl Growable for pinfold_port_info {}
 /// # Safety
 /// `options` is null, or as long as its `size` says.
 unsafe fn read_options(options: *const pinfold_nic_options) -> Result<NicOptions> {
-    if options.is_null() {
-        return Ok(NicOptions::default());
-    }
     // SAFETY: the caller's promise.
     let pinfold_nic_options {
         flags, reserved, ..
-    } = unsafe { read_sized(options, "options") }?;
+    } = unsafe { read_optional(options, "options") }?;
     if flags & !PINFOLD_NIC_RELAXED_ORDERING != 0 || reserved != 0 {
         return Err(Error::invalid(format!(
             "`options` has flags {flags:#x} and reserved {reserved}"

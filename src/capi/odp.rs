@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::boundary::{Growable, call, input, output, read_sized, write_sized};
+use super::boundary::{boxed, call, input, output, unbox};
 use super::domain::{borrow, pinfold_domain};
 use super::lease::pinfold_keys;
+use super::sized::{Growable, read_optional, write_sized};
 use crate::{
     Access, Error, Nic, OdpLease, OdpOperations, OdpOptions, OdpPolicy, OdpScope, Prefetch, Result,
     Transport,
@@ -164,11 +165,7 @@ pub unsafe extern "C" fn pinfold_odp_acquire(
     // SAFETY: the header's contract.
     call(|| unsafe {
         let (domain, lease) = (borrow(domain)?, output(lease, "lease")?);
-        let given = if options.is_null() {
-            std::mem::zeroed()
-        } else {
-            read_sized(options, "options")?
-        };
+        let given = read_optional(options, "options")?;
         let options = OdpOptions {
             policy: choice(&POLICIES, given.policy, "policy")?,
             scope: choice(&SCOPES, given.scope, "scope")?,
@@ -182,7 +179,7 @@ pub unsafe extern "C" fn pinfold_odp_acquire(
             Access::from_bits_retain(access),
             &options,
         )?;
-        lease.write(Box::into_raw(Box::new(pinfold_odp_lease(made))));
+        lease.write(boxed(pinfold_odp_lease(made)));
         Ok(())
     })
 }
@@ -234,9 +231,6 @@ pub unsafe extern "C" fn pinfold_odp_prefetch(
 /// Ends a lease, and frees it. NULL does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_odp_release(lease: *mut pinfold_odp_lease) {
-    call(|| {
-        // SAFETY: the header's contract.
-        drop((!lease.is_null()).then(|| unsafe { Box::from_raw(lease) }));
-        Ok(())
-    });
+    // SAFETY: the header's contract.
+    unsafe { unbox(lease) }
 }

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::boundary::{Context, Growable, call, input, items, output, read_sized};
+use super::boundary::{Context, boxed, call, input, nic_list, output, unbox};
 use super::domain::{borrow, pinfold_domain};
-use crate::{Access, Nic, PreregisterOptions, Preregistered};
+use super::sized::{Growable, read_optional};
+use crate::{Access, PreregisterOptions, Preregistered};
 
 /// A range that stays registered, and hits under every watch, until it is released.
 pub struct pinfold_region(pub(super) Preregistered);
@@ -45,16 +46,8 @@ pub unsafe extern "C" fn pinfold_preregister(
     // SAFETY: the header's contract.
     call(|| unsafe {
         let (domain, region) = (borrow(domain)?, output(region, "region")?);
-        let given = if options.is_null() {
-            std::mem::zeroed()
-        } else {
-            read_sized(options, "options")?
-        };
-        let nics: Vec<_> = items(given.nics, given.nic_count, "nics")?
-            .iter()
-            .copied()
-            .map(Nic::new)
-            .collect();
+        let given = read_optional(options, "options")?;
+        let nics = nic_list(given.nics, given.nic_count)?;
         let (callback, context) = (given.progress, Context::new(given.ctx));
         let progress = move |done, total| {
             callback
@@ -68,7 +61,7 @@ pub unsafe extern "C" fn pinfold_preregister(
         };
         let made =
             domain.preregister(addr.cast(), len, Access::from_bits_retain(access), &options)?;
-        region.write(Box::into_raw(Box::new(pinfold_region(made))));
+        region.write(boxed(pinfold_region(made)));
         Ok(())
     })
 }
@@ -86,9 +79,6 @@ pub unsafe extern "C" fn pinfold_region_key(region: *const pinfold_region, key: 
 /// Ends a pre-registration, and frees `region`. Leases within it keep working. NULL does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_region_release(region: *mut pinfold_region) {
-    call(|| {
-        // SAFETY: the header's contract.
-        drop((!region.is_null()).then(|| unsafe { Box::from_raw(region) }));
-        Ok(())
-    });
+    // SAFETY: the header's contract.
+    unsafe { unbox(region) }
 }

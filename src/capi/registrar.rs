@@ -5,9 +5,10 @@ use std::mem::offset_of;
 use std::os::fd::AsRawFd;
 use std::ptr;
 
-use super::boundary::{Context, Growable, call, output, read_sized};
+use super::boundary::{Context, call, output};
 use super::domain::{borrow, pinfold_domain};
 use super::lease::pinfold_keys;
+use super::sized::{Growable, read_sized};
 use crate::{Error, ErrorKind, Keys, Registrar, Registration, Request, Result};
 
 /// A range to register, with all that is known of it.

@@ -11,6 +11,7 @@ use clap::Args;
 use memmap2::MmapMut;
 use serde::Serialize;
 
+use super::arguments::{IO_URING, rdma_device};
 use super::output::{escaped, is_emulated, print, rounded_size};
 use crate::nic::uring::FixedBuffers;
 use crate::sys::memlock;
@@ -22,7 +23,6 @@ Examples:
   pinfold bench --nic mlx5_1 --json
   PINFOLD_WATCH=none pinfold bench    what the cache saves";
 
-const IO_URING: &str = "io_uring";
 const HIT_SIZE: usize = 64 << 10;
 const MISS_SIZES: [usize; 4] = [4 << 10, 64 << 10, 1 << 20, 16 << 20];
 /// How long each figure is measured for.
@@ -103,9 +103,9 @@ fn touched(len: usize) -> Result<MmapMut> {
 }
 
 impl Rig {
-    fn open(name: &str) -> Result<Self> {
+    fn open(device: Option<&str>) -> Result<Self> {
         let domain = Domain::open(&Config::default())?;
-        if name != IO_URING {
+        if let Some(name) = device {
             let nic = domain.add_device(name, &NicOptions::default())?;
             return Ok(Self {
                 bare: domain.verbs(nic)?,
@@ -182,19 +182,15 @@ impl Rig {
 
 pub(super) fn run(options: &Options) -> Result<()> {
     let first_device = || crate::rdma_devices().ok()?.into_iter().next();
-    let name = options
-        .nic
-        .as_deref()
-        .map(|name| name.trim().to_owned())
-        .or_else(first_device);
-    let name = name.unwrap_or_else(|| IO_URING.into());
-    let rig = Rig::open(&name)?;
+    let name = options.nic.clone().or_else(first_device);
+    let device = name.as_deref().and_then(rdma_device);
+    let rig = Rig::open(device)?;
     let room = memlock::limit().map_or(u64::MAX, |limit| limit / 4);
     let (sizes, skipped_sizes): (Vec<_>, _) = MISS_SIZES
         .into_iter()
         .partition(|&size| size as u64 <= room);
     let report = Report {
-        nic: name,
+        nic: device.unwrap_or(IO_URING).into(),
         watch: rig.domain.watch().name(),
         kernel_registration: rig.domain.registers_in_kernel(rig.nic)?,
         emulated: is_emulated(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use crate::nic::verbs::{Pd, device_names};
+use crate::nic::verbs::Pd;
 use crate::rma::queue::{
     CompletionQueue, Local, Operation, Port, PortChoice, QueueOptions, RcQueue, Remote, Work,
 };
@@ -21,11 +21,6 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Device(Arc<Pd>);
 
 impl Device {
-    /// The names of the machine's RDMA devices.
-    pub fn names() -> Result<Vec<String>> {
-        device_names()
-    }
-
     /// Opens a new context and protection domain. They last as long as any clone.
     pub fn open(name: &str) -> Result<Self> {
         Ok(Self(Arc::new(Pd::open(name, &NicOptions::default())?)))

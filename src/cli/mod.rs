@@ -1,5 +1,6 @@
 //! The `pinfold` command.
 
+mod arguments;
 mod bench;
 mod doctor;
 pub mod loopback;

@@ -44,6 +44,14 @@ pub(super) fn rounded_size(bytes: u64) -> String {
     format!("{} {unit}", number.trim_end_matches(".0"))
 }
 
+/// As [`rounded_size`], but in bytes where that would hide the difference between two rows.
+pub(super) fn exact_size(bytes: u64) -> String {
+    match bytes.is_multiple_of(1024u64.pow(bytes.max(1).ilog(1024))) {
+        true => rounded_size(bytes),
+        false => format!("{bytes} B"),
+    }
+}
+
 /// Those shown so far: a subcommand may open many domains, each with the same complaint.
 struct Warnings(Mutex<BTreeSet<String>>);
 
@@ -79,5 +87,6 @@ mod tests {
         let sizes = [0, 1023, 10 << 10, 3 << 29, u64::MAX - 1, u64::MAX].map(rounded_size);
         let expected = ["0 B", "1023 B", "10 KiB", "1.5 GiB", "16 EiB", "unlimited"];
         assert_eq!(sizes, expected);
+        assert_eq!([8, 4096, 4097].map(exact_size), ["8 B", "4 KiB", "4097 B"]);
     }
 }

@@ -1,5 +1,6 @@
 //! Checking a request, and saying why one failed.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
@@ -18,13 +19,22 @@ pub(super) fn check_length(len: usize, longest: usize) -> Result<()> {
         .remedy("split it into leases no longer than that"))
 }
 
+pub(super) fn stale(bytes: &Range<usize>) -> Error {
+    let cause = format!(
+        "the pages behind {} bytes at {:#x} have changed since they were leased",
+        bytes.len(),
+        bytes.start
+    );
+    Error::new(ErrorKind::Stale, libc::ESTALE, cause).remedy("acquire them again")
+}
+
 /// The first thing in this process's mappings that stands in a request's way.
 pub(super) fn fault_in_mappings(ask: &Ask) -> Option<Error> {
     fault_in(ask.bytes(), ask.writes())
 }
 
 /// Why these bytes of host memory cannot be read, or written.
-pub(crate) fn fault_in(bytes: std::ops::Range<usize>, writes: bool) -> Option<Error> {
+pub(crate) fn fault_in(bytes: Range<usize>, writes: bool) -> Option<Error> {
     let maps = Maps::open().ok()?;
     let mut addr = bytes.start;
     while addr < bytes.end {

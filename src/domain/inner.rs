@@ -1,63 +1,28 @@
 //! What a domain's handles share, and the discipline of its lock: no registrar runs under it.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::callback::Listeners;
 use super::config::Resolved;
 use super::dmabuf::DmaBufs;
-use super::nics::{Nic, Nics};
-use super::reaper::Devices;
-use super::record::{Grant, Guard, Record};
+use super::nics::Nics;
+use super::record::{Guard, Record};
 use super::stats::Counters;
+use super::sweep::Devices;
 use crate::cache::{self, Cache, Doomed, Slot};
 use crate::sys::fork::Generation;
 use crate::watch::{Inbox, Watcher};
-use crate::{Error, ErrorKind, Keys, Result, Watch};
+use crate::{Error, ErrorKind, Result, Watch};
 
 pub(super) type Locked<'a> = cache::Locked<'a, Record>;
 
 /// How long a waiter sleeps before it looks again of its own accord.
 pub(super) const RECHECK: Duration = Duration::from_millis(100);
-
-/// A key that is about to stop working.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct DeadKey {
-    /// The NIC that it belongs to.
-    pub nic: Nic,
-    /// The keys.
-    pub keys: Keys,
-    /// The registrar's handle for them.
-    pub cookie: usize,
-    /// The bytes that they covered.
-    pub range: Range<usize>,
-}
-
-type Mourner = Box<dyn Fn(&DeadKey) + Send + Sync>;
-
-/// Callbacks, in a list that only grows, so that none is called under a lock.
-#[derive(Default)]
-pub(super) struct Mourners(OnceLock<Box<(Mourner, Mourners)>>);
-
-impl Mourners {
-    pub(super) fn push(&self, mourner: Mourner) {
-        let (mut last, mut link) = (self, Box::new((mourner, Self::default())));
-        while let Err(refused) = last.0.set(link) {
-            (last, link) = (&last.0.wait().1, refused);
-        }
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &Mourner> {
-        std::iter::successors(self.0.get(), |link| link.1.0.get()).map(|link| &link.0)
-    }
-}
 
 #[repr(C)]
 pub(crate) struct Inner {
@@ -71,7 +36,7 @@ pub(crate) struct Inner {
     pub(super) closed: AtomicBool,
     pub(super) this: Weak<Self>,
     pub(super) nics: Nics,
-    pub(super) mourners: Mourners,
+    pub(super) listeners: Listeners,
     pub(super) counters: Counters,
     /// How many domains the process opened before this one.
     pub(super) number: u64,
@@ -82,29 +47,6 @@ pub(crate) struct Inner {
     pub(super) dmabufs: DmaBufs,
     /// The keys of pre-registered regions.
     pub(super) region_keys: Mutex<BTreeSet<u64>>,
-}
-
-thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether a registrar has called back in. This thread must then not wait for its own work.
-pub(super) fn in_callback() -> bool {
-    IN_CALLBACK.get()
-}
-
-/// Runs the caller's code. A panic in it must not strand a region half made or half destroyed.
-pub(super) fn call_out<R>(callback: impl FnOnce() -> Result<R>) -> Result<R> {
-    let outer = IN_CALLBACK.replace(true);
-    let result = catch_unwind(AssertUnwindSafe(callback));
-    IN_CALLBACK.set(outer);
-    result.unwrap_or_else(|_| {
-        Err(Error::new(
-            ErrorKind::System,
-            libc::EIO,
-            "a callback panicked",
-        ))
-    })
 }
 
 impl Inner {
@@ -127,7 +69,16 @@ impl Inner {
 
     /// Locks the cache, and applies every change that has been reported. End with `unlock`.
     pub(super) fn lock(&self) -> Locked<'_> {
-        let mut cache = self.cache.lock();
+        self.brought_up_to_date(self.cache.lock())
+    }
+
+    /// Unlocks until another thread has filled or destroyed a region, then is as `lock`.
+    pub(super) fn wait<'a>(&self, cache: Locked<'a>) -> Locked<'a> {
+        self.brought_up_to_date(cache.wait(RECHECK))
+    }
+
+    #[inline(always)]
+    fn brought_up_to_date<'a>(&self, mut cache: Locked<'a>) -> Locked<'a> {
         if !self.inbox.is_quiet() {
             self.watcher.catch_up();
             self.apply_changes(&mut cache);
@@ -194,7 +145,7 @@ impl Inner {
         }: &Doomed<Record>,
     ) {
         record.each_grant(range, |grant, range| {
-            self.mourn(grant, range);
+            self.listeners.announce(grant, range);
             self.revoke(grant, range);
         });
         match (record.guard, self.watcher.module()) {
@@ -209,20 +160,6 @@ impl Inner {
             self.counters
                 .pinned_bytes
                 .fetch_sub(range.len() as u64, Relaxed);
-        }
-    }
-
-    fn mourn(&self, grant: &Grant, range: &Range<usize>) {
-        for mourner in self.mourners.iter() {
-            let _ = call_out(|| {
-                mourner(&DeadKey {
-                    nic: Nic::new(grant.nic),
-                    keys: grant.registration.keys,
-                    cookie: grant.registration.cookie,
-                    range: range.clone(),
-                });
-                Ok(())
-            });
         }
     }
 }

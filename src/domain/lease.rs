@@ -5,7 +5,7 @@ use std::{fmt, ptr};
 
 use super::inner::inherited;
 use super::record::Record;
-use super::{Inner, Nic, lifetime};
+use super::{Inner, Nic, process};
 use crate::cache::{self, Slot};
 use crate::{Access, Error, Keys, Result};
 
@@ -175,7 +175,7 @@ extern "C" fn after_shared_release(slot: &'static Slot) {
     if slot.must_settle() {
         // With the slot clear the domain may be gone, so look for it rather than follow a pointer.
         let owner = slot.owner().cast();
-        lifetime::domains(|inner| ptr::eq(inner, owner))
+        process::domains(|inner| ptr::eq(inner, owner))
             .iter()
             .for_each(|inner| inner.settle(slot));
     }

@@ -1,59 +1,25 @@
-//! Opening and closing a domain, and the threads that come and go in between.
+//! Opening and closing a domain.
 
-use std::cell::RefCell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
 use std::{io, ptr, thread};
 
 use super::board::Board;
-use super::inner::{Inner, Locked, RECHECK, in_callback};
+use super::callback::in_callback;
+use super::inner::{Inner, Locked, RECHECK};
+use super::process::PROCESS;
 use super::{Config, summary};
-use crate::cache::{Cache, Slot, SlotPool};
-use crate::error::errno_of;
+use crate::cache::Cache;
 use crate::nic::verbs::Pd;
-use crate::sys::fork::{Generation, PerProcess};
+use crate::sys::fork::Generation;
 use crate::sys::membarrier;
-use crate::sys::platform::THREADS;
 use crate::sys::sync::lock;
 use crate::sys::thread::spawn_quiet;
 use crate::watch::{Inbox, Watcher};
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Default)]
-struct Process {
-    /// Keeps each domain until it is closed and its last lease is released.
-    domains: Mutex<Vec<Arc<Inner>>>,
-    opened: AtomicU64,
-    slots: SlotPool,
-}
-
-static PROCESS: PerProcess<Process> = PerProcess::new();
-
-/// The process's domains that `wanted` picks.
-pub(super) fn domains(wanted: impl Fn(&Inner) -> bool) -> Vec<Arc<Inner>> {
-    let all = lock(&PROCESS.get().domains);
-    all.iter().filter(|inner| wanted(inner)).cloned().collect()
-}
-
-/// The domains in which this thread has a lane.
-struct Lanes(Vec<Weak<Inner>>);
-
-impl Drop for Lanes {
-    fn drop(&mut self) {
-        for inner in self.0.iter().filter_map(Weak::upgrade) {
-            if !inner.is_inherited() {
-                inner.cache.lock().leave_lane();
-            }
-        }
-    }
-}
-
-thread_local! {
-    static LANES: RefCell<Lanes> = const { RefCell::new(Lanes(Vec::new())) };
-}
-
-fn out_of_resources(error: io::Error) -> Error {
+pub(super) fn out_of_resources(error: io::Error) -> Error {
     Error::system(
         error,
         "cannot get the memory, files or thread that a domain needs",
@@ -92,7 +58,7 @@ impl Inner {
             closed: AtomicBool::new(false),
             this: this.clone(),
             nics: Default::default(),
-            mourners: Default::default(),
+            listeners: Default::default(),
             counters: Default::default(),
             handles: AtomicUsize::new(1),
             reaper: Mutex::new(None),
@@ -106,31 +72,6 @@ impl Inner {
         *lock(&inner.reaper) = Some(reaper.map_err(out_of_resources)?);
         lock(&process.domains).push(Arc::clone(&inner));
         Ok(inner)
-    }
-
-    /// A free slot of this thread's. Mark it before unlocking.
-    pub(super) fn free_slot(&self, cache: &mut Locked<'_>) -> Result<&'static Slot> {
-        // Checked under the lock, so that no region is made after the closing flush.
-        self.check_usable()?;
-        if !cache.has_lane() {
-            // A thread that is already exiting keeps its lane, for the next with its pointer.
-            let _ = LANES.try_with(|lanes| {
-                let Lanes(lanes) = &mut *lanes.borrow_mut();
-                lanes.retain(|inner| inner.strong_count() > 0);
-                lanes.push(self.this.clone());
-            });
-        }
-        cache
-            .free_slot(ptr::from_ref(self).cast())
-            .map_err(|error| match errno_of(&error) {
-                libc::EUSERS => Error::new(
-                    ErrorKind::Limit,
-                    libc::EUSERS,
-                    format!("{THREADS} threads use this domain already"),
-                )
-                .remedy("spread them over several domains"),
-                _ => out_of_resources(error),
-            })
     }
 
     pub(super) fn close(&self) -> Result<()> {

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::inner::{Locked, RECHECK, in_callback};
+use super::callback::in_callback;
+use super::inner::Locked;
 use super::plan::{Ask, Purpose};
 use super::record::Record;
 use super::{Inner, Lease};
@@ -24,6 +25,8 @@ impl Inner {
         self.sweep_some_devices();
         let mut may_reuse = ask.purpose == Purpose::Cache;
         loop {
+            // Planning may call the kernel or a driver, so not under the lock. Most requests that
+            // get here need the plan, and making it first spares them a second turn at the lock.
             let plan = self.plan(ask)?;
             let mut cache = self.lock();
             let found = loop {
@@ -31,9 +34,7 @@ impl Inner {
                 if found.is_none_or(|id| cache.phase(id) == Phase::Live) {
                     break found;
                 }
-                cache = cache.wait(RECHECK);
-                self.watcher.catch_up();
-                self.apply_changes(&mut cache);
+                cache = self.wait(cache);
             };
             let served = match found {
                 Some(id) => self.reuse(cache, id, ask).unwrap_or_else(|_| {

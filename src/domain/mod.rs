@@ -1,7 +1,11 @@
 //! The front door: NICs, leases, configuration and counters.
+//!
+//! To follow a request, read [`acquire`], then for a miss [`miss`], [`plan`], [`fill`] and
+//! [`register`]. [`truth`] asks whether a region has gone stale, and [`reaper`] destroys those that have.
 
 mod acquire;
 pub(crate) mod board;
+mod callback;
 mod config;
 mod descriptor;
 mod discovery;
@@ -17,23 +21,27 @@ mod nics;
 mod odp;
 mod plan;
 mod preregister;
+mod process;
 mod reaper;
 mod record;
+mod register;
 pub(crate) mod settings;
 mod shortage;
 mod stats;
 mod summary;
+mod sweep;
+mod threads;
 mod truth;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
+pub use self::callback::DeadKey;
 pub use self::config::Config;
 pub use self::descriptor::{Descriptor, DescriptorTable, RemoteAddress};
 pub use self::discovery::rdma_devices;
 pub(crate) use self::explain::fault_in;
-pub use self::inner::DeadKey;
 pub(crate) use self::inner::Inner;
 pub use self::lease::Lease;
 pub use self::nics::Nic;
@@ -131,7 +139,7 @@ impl Domain {
     /// It runs on any thread, with none of pinfold's locks held, and must not close the domain.
     pub fn on_key_death(&self, callback: impl Fn(&DeadKey) + Send + Sync + 'static) -> Result<()> {
         self.inner.check_usable()?;
-        self.inner.mourners.push(Box::new(callback));
+        self.inner.listeners.push(Box::new(callback));
         Ok(())
     }
 

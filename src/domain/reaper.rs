@@ -1,10 +1,7 @@
 //! The domain's own thread, which unpins what has been unmapped or freed while nobody calls.
 
-use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -13,57 +10,12 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::Inner;
 use super::board::{ASK, Board};
 use super::inner::Locked;
-use super::record::Backing;
 use crate::cache::{Phase, RegionId};
-use crate::hmem::cacheable::DeviceRange;
 use crate::sys::module::{CHANGED, DEAD, Module};
 use crate::sys::page::whole_pages;
-use crate::sys::sync::lock;
-use crate::watch::Inbox;
 
 /// The pause after each round, in which events gather so that they share a heavy fence.
 const REST: Duration = Duration::from_millis(10);
-/// A miss checks this many regions of device memory, in turn, so that its cost is bounded.
-const SWEPT_PER_MISS: usize = 64;
-
-/// The cached regions of device memory. No notifier sees them freed, so they are swept.
-#[derive(Default)]
-pub(super) struct Devices {
-    regions: Mutex<BTreeMap<RegionId, Arc<DeviceRange>>>,
-    any: AtomicBool,
-    next: AtomicU32,
-}
-
-impl Devices {
-    pub(super) fn remember(&self, id: RegionId, device: Arc<DeviceRange>, inbox: &Inbox) {
-        let mut regions = lock(&self.regions);
-        regions.insert(id, device);
-        if !self.any.swap(true, SeqCst) {
-            // The reaper sleeps with no time limit while there are none.
-            inbox.ring();
-        }
-    }
-
-    pub(super) fn forget(&self, id: RegionId) {
-        let mut regions = lock(&self.regions);
-        regions.remove(&id);
-        self.any.store(!regions.is_empty(), SeqCst);
-    }
-
-    fn take_turns(&self, most: usize) -> Vec<(RegionId, Arc<DeviceRange>)> {
-        let (regions, next) = (lock(&self.regions), self.next.load(Relaxed));
-        let in_turn = regions
-            .range(next..)
-            .chain(regions.range(..next))
-            .take(most);
-        let taken: Vec<_> = in_turn
-            .map(|(&id, device)| (id, Arc::clone(device)))
-            .collect();
-        self.next
-            .store(taken.last().map_or(0, |(id, _)| id + 1), Relaxed);
-        taken
-    }
-}
 
 impl Inner {
     pub(super) fn reap_until_closed(&self, mut board: Option<Board>) {
@@ -79,12 +31,12 @@ impl Inner {
                 .flatten()
                 .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
                 .collect();
-            let timeout = match self.devices.any.load(SeqCst) {
-                true => interval
+            let timeout = match self.devices.is_empty() {
+                true => PollTimeout::NONE,
+                false => interval
                     .saturating_sub(swept.elapsed())
                     .try_into()
                     .unwrap_or(PollTimeout::MAX),
-                false => PollTimeout::NONE,
             };
             let _ = poll(&mut sources, timeout);
             let asked = self.inbox.answer().contains(&ASK);
@@ -146,29 +98,5 @@ impl Inner {
             .payload(id)
             .filter(|_| cache.phase(id) != Phase::Retired);
         record.map_or(0, |record| self.status(id, record))
-    }
-
-    #[inline]
-    pub(super) fn sweep_some_devices(&self) {
-        if self.devices.any.load(Relaxed) {
-            self.sweep_devices(SWEPT_PER_MISS);
-        }
-    }
-
-    fn sweep_devices(&self, most: usize) {
-        let mut freed = self.devices.take_turns(most);
-        freed.retain(|(_, device)| !device.is_current());
-        if freed.is_empty() {
-            return;
-        }
-        self.change(|cache| {
-            for (id, device) in &freed {
-                let backing = cache.payload(*id).and_then(|record| record.backing());
-                if matches!(backing, Some(Backing::Device(current)) if Arc::ptr_eq(current, device))
-                {
-                    cache.retire_changed(*id);
-                }
-            }
-        });
     }
 }

@@ -1,10 +1,10 @@
-//! Settings as people type them.
+//! Settings by name: `PINFOLD_*` variables, and [`Config::set`].
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::time::Duration;
 
 use super::Config;
+use crate::spelling::{choice, count, duration, nearest, or_unlimited, size, switch};
 use crate::{Error, Result, Watch};
 
 const PREFIX: &str = "PINFOLD_";
@@ -100,19 +100,6 @@ fn bare_name(name: &str) -> String {
     name.strip_prefix(PREFIX).unwrap_or(&name).to_owned()
 }
 
-/// The candidate most like `text`, and how many edits away it is.
-pub(crate) fn nearest<'a>(
-    text: &str,
-    candidates: impl IntoIterator<Item = &'a str>,
-) -> (&'a str, usize) {
-    let scored = candidates
-        .into_iter()
-        .map(|name| (name, strsim::damerau_levenshtein(text, name)));
-    scored
-        .min_by_key(|&(_, distance)| distance)
-        .unwrap_or(("", usize::MAX))
-}
-
 fn nearest_setting(name: &str) -> (&'static str, usize) {
     nearest(&bare_name(name), SETTINGS.iter().map(|&(known, _)| known))
 }
@@ -126,51 +113,4 @@ fn unknown(name: &str) -> Error {
 
 fn store<T>(field: &mut Option<T>, value: Result<T, String>) -> Result<(), String> {
     value.map(|value| *field = Some(value))
-}
-
-fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let found = choices.iter().find(|(name, _)| *name == text);
-    found.map(|&(_, value)| value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|&(name, _)| name).collect();
-        let (guess, _) = nearest(text, names.iter().copied());
-        format!("use one of {}; the nearest is {guess}", names.join(", "))
-    })
-}
-
-fn switch(text: &str) -> Result<bool, String> {
-    match text {
-        "1" | "y" | "yes" | "true" => Ok(true),
-        "0" | "n" | "no" | "false" => Ok(false),
-        _ => choice(text, &[("on", true), ("off", false)]),
-    }
-}
-
-fn or_unlimited(text: &str, parse: fn(&str) -> Result<u64, String>) -> Result<u64, String> {
-    match text {
-        "unlimited" | "inf" | "infinity" => Ok(u64::MAX),
-        _ => parse(text).map_err(|remedy| format!("{remedy}, or unlimited")),
-    }
-}
-
-/// Every unit is binary, as with `ulimit`.
-fn size(text: &str) -> Result<u64, String> {
-    let parser = parse_size::Config::new().with_binary();
-    parser
-        .parse_size(text)
-        .map_err(|_| "use a size such as 4096, 64M or 2 GiB".into())
-}
-
-fn count(text: &str) -> Result<u64, String> {
-    // "1.000" is a thousand in some countries, and a count has no bytes.
-    let parsed = parse_size::parse_size(text)
-        .ok()
-        .filter(|_| !text.contains(['.', 'b']));
-    parsed.ok_or_else(|| "use a whole number such as 4096 or 100k".into())
-}
-
-pub(crate) fn duration(text: &str) -> Result<Duration, String> {
-    let parsed = humantime::parse_duration(text)
-        .ok()
-        .filter(|time| !time.is_zero());
-    parsed.ok_or_else(|| "use a time above zero with its unit, such as 250ms or 2s".into())
 }

@@ -2,8 +2,9 @@
 
 use std::ptr;
 
-use super::inner::{RECHECK, in_callback};
-use super::{Inner, lifetime};
+use super::callback::in_callback;
+use super::inner::RECHECK;
+use super::{Inner, process};
 use crate::cache::Usage;
 use crate::sys::memlock;
 use crate::{Error, Result};
@@ -60,7 +61,7 @@ impl Inner {
         }
         drop(cache);
         // The limit is the process's, so other domains' idle regions are in the way too.
-        let others = lifetime::domains(|other| in_any_domain && !ptr::eq(other, self));
+        let others = process::domains(|other| in_any_domain && !ptr::eq(other, self));
         others
             .iter()
             .any(|other| other.change(|cache| cache.evict(amount)))

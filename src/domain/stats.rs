@@ -3,9 +3,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::settings::nearest;
 use super::{Domain, Inner, Nic};
-use crate::{Error, Result};
+use crate::Result;
+use crate::spelling::{self, Counter};
 
 /// Those that the cache does not keep itself.
 #[derive(Default)]
@@ -102,23 +102,9 @@ impl Domain {
     /// One counter by name: a field of [`Stats`], or such as `nic0.registrations`.
     pub(crate) fn stat(&self, name: &str) -> Result<u64> {
         self.inner.check_usable()?;
-        let wanted = name.trim().to_lowercase();
-        let nic = wanted
-            .strip_prefix("nic")
-            .and_then(|rest| rest.strip_suffix(".registrations"));
-        if let Some(nic) = nic.and_then(|number| number.parse().ok()) {
-            return self.registrations(Nic::new(nic));
+        match spelling::counter(name, self.stats().iter(), "registrations")? {
+            Counter::Total(value) => Ok(value),
+            Counter::Of(nic) => self.registrations(Nic::new(nic)),
         }
-        let stats = self.stats();
-        let found = stats.iter().find(|&(known, _)| known == wanted);
-        found.map(|(_, value)| value).ok_or_else(|| {
-            let (guess, _) = nearest(&wanted, stats.iter().map(|(known, _)| known));
-            Error::new(
-                crate::ErrorKind::InvalidInput,
-                libc::ENOENT,
-                format!("there is no counter {name:?}"),
-            )
-            .remedy(format!("the nearest is {guess}"))
-        })
     }
 }

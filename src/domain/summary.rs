@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Inner;
-use super::lifetime::domains;
+use super::process::domains;
 use crate::Watch;
 
 /// A forked child inherits the handler, but none of the domains.

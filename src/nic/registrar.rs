@@ -61,7 +61,7 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     /// A request for host memory.
-    pub fn host(addr: usize, len: usize, access: Access) -> Self {
+    pub(crate) fn host(addr: usize, len: usize, access: Access) -> Self {
         Self {
             addr,
             len,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::hmem::{Device, Kind};
-use crate::{Error, Result};
+use crate::{Error, Result, spelling};
 
 /// Where memory lies. It prints and parses as `host`, `numa:1`, `huge:2M` or `cuda:0`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,14 +62,14 @@ impl FromStr for Space {
 
     fn from_str(text: &str) -> Result<Self> {
         let (name, number) = text.split_once(':').unwrap_or((text, ""));
-        let (number, sizes) = (number.trim(), parse_size::Config::new().with_binary());
+        let number = number.trim();
         let wrong = || {
             Error::invalid(format!("{:?} is not a memory space", text.trim()))
                 .remedy("write it as in host, numa:0, huge:2M or cuda:0")
         };
         match name.trim().to_ascii_lowercase().as_str() {
             "numa" => number.parse().map(Self::Numa).map_err(|_| wrong()),
-            "huge" => (sizes.parse_size(number).ok())
+            "huge" => (spelling::size(number).ok())
                 .and_then(|size| size.try_into().ok())
                 .map(Self::HugePages)
                 .ok_or_else(wrong),

@@ -37,6 +37,7 @@ impl Drop for Part {
 /// A call that would have consumed something was refused. Here it is again, unchanged.
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
+#[non_exhaustive]
 pub struct Refused<T> {
     /// What was passed in.
     pub value: T,

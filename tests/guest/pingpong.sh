@@ -45,9 +45,7 @@ for _ in {1..100}; do
 done
 kill -KILL $server
 ! wait $! || fail "the client outlived its server"
-# Its keys and queue pair die with it, so a transfer may fail before the socket is seen to close.
-grep -qE 'the peer has gone|a transfer on rxe0 failed' "$out/orphan" ||
-	fail "the client gave another reason: $(cat "$out/orphan")"
+grep -q 'the peer has gone' "$out/orphan" || fail "the client gave another reason: $(cat "$out/orphan")"
 
 unload_module
 pingpong "${small[@]}" >"$out/unloaded"

@@ -127,7 +127,7 @@ fn bad_input_is_refused_with_its_cause() {
         ("a", "--sizes 0", "from 1 to 1G"),
         ("a", "--sizes 2G", "from 1 to 1G"),
         ("a", "--operations fly", "choose from send, write, read"),
-        ("a", "--timeout nan", "number of seconds"),
+        ("a", "--timeout nan", "such as 45 or 2m"),
         ("a", "--memory tape", "not a kind of memory"),
         ("a", "--listen --sizes 8", "cannot be used with"),
         ("a", "--listen 18515", "give HOST or HOST:PORT"),

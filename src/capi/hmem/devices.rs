@@ -2,8 +2,9 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::super::boundary::{Growable, call, null, output, text, write_sized};
 use super::{HELD, not_initialised, raw_driver};
+use crate::capi::boundary::{call, null, output, text};
+use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, Device, Distance, Driver, Kind};
 use crate::sys::text::to_field;
 

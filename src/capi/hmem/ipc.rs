@@ -4,9 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
 
-use super::super::boundary::{Growable, call, input, output, write_sized};
 use super::memory::base_at;
 use super::{HELD, driver, raw_driver};
+use crate::capi::boundary::{call, input, output};
+use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, DevicePtr, IpcHandle, PeerMapping};
 use crate::{Error, ErrorKind, Result};
 

@@ -4,10 +4,11 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
 use std::ptr::with_exposed_provenance_mut as pointer;
 
-use super::super::boundary::{Growable, call, null, output, write_sized};
-use super::super::domain::pinfold_domain;
-use super::super::lease::{lend, pinfold_lease};
 use super::{HELD, Registered, ipc, raw_driver};
+use crate::capi::boundary::{call, null, output};
+use crate::capi::domain::pinfold_domain;
+use crate::capi::lease::{lend, pinfold_lease};
+use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, BasePtr, DevicePtr, Flags, HostPtr, Kind, Place};
 use crate::{Access, Error, Nic, Result};
 

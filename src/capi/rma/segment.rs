@@ -3,8 +3,8 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use super::held::{self, Thing};
-use super::{boxed, parse_space, unbox};
-use crate::capi::boundary::{call, input, output};
+use super::parse_space;
+use crate::capi::boundary::{boxed, call, input, output, unbox};
 use crate::capi::domain::{borrow, pinfold_domain};
 use crate::rma::MemoryKind;
 

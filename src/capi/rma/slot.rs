@@ -5,8 +5,9 @@ use std::ffi::{c_char, c_int, c_void};
 use super::held::{self, Thing};
 use super::parse_space;
 use super::space::pinfold_spaces;
-use crate::capi::boundary::{Growable, call, input, output, write_sized};
+use crate::capi::boundary::{call, input, output};
 use crate::capi::lease::pinfold_keys;
+use crate::capi::sized::{Growable, write_sized};
 use crate::sys::text::to_field;
 use crate::{Access, Error, Nic};
 

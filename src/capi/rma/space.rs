@@ -2,10 +2,10 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::{boxed, parse_space, unbox};
-use crate::capi::boundary::{Growable, call, input, output, write_sized};
-use crate::capi::descriptor::write_bytes;
+use super::parse_space;
+use crate::capi::boundary::{boxed, call, input, output, unbox, write_bytes};
 use crate::capi::domain::{borrow, pinfold_domain};
+use crate::capi::sized::{Growable, write_sized};
 use crate::space::Spaces;
 
 /// An allocator of registered memory. Spaces are named as in "host", "numa:1", "huge:2M" and "cuda:0".

@@ -4,8 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::{boxed, unbox};
-use crate::capi::boundary::{call, input, items, output, text};
+use crate::capi::boundary::{boxed, call, input, items, output, text, unbox};
 use crate::rma::{AllGather, TcpGather};
 use crate::sys::sync::lock;
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 
+use super::held;
 use super::team::pinfold_team;
-use super::{held, nic_list};
-use crate::capi::boundary::{call, input, items, output};
+use crate::capi::boundary::{call, input, items, nic_list, output};
 use crate::rma::{Batch, Sink, Source, Transfer};
 use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};

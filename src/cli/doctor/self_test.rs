@@ -1,17 +1,13 @@
 //! The table of memory changes, on this node's NICs.
 
 use super::finding::{Finding, quoted};
+use crate::cli::arguments::{IO_URING, rdma_device};
 use crate::cli::output::escaped;
 use crate::cli::selftest::{self, Report, Row, Verdict};
 
-const IO_URING: &str = "io_uring";
-
 /// The RDMA devices to test, where `None` is io_uring.
 pub(super) fn choose(named: &[String], with_a_link: Vec<String>) -> Vec<Option<String>> {
-    let device = |name: &String| {
-        let name = name.trim();
-        (name.to_lowercase().replace('-', "_") != IO_URING).then(|| name.to_owned())
-    };
+    let device = |name: &String| rdma_device(name).map(str::to_owned);
     match (named, with_a_link.as_slice()) {
         ([], []) => vec![None],
         ([], names) | (names, _) => names.iter().map(device).collect(),

@@ -182,6 +182,19 @@ impl Channel {
         self.peek(Instant::now()).map(drop)
     }
 
+    /// Puts a failed transfer down to the peer's death, if that is what it was. A dying process
+    /// loses its keys and queue pairs a moment before its socket.
+    pub(super) fn explain(&mut self, error: Error) -> Error {
+        const LAST_MOMENT: Duration = Duration::from_secs(3);
+        if error.errno() == libc::ETIMEDOUT {
+            return error;
+        }
+        match self.peek(Instant::now() + LAST_MOMENT.min(self.patience)) {
+            Err(gone) if gone.errno() == libc::ECONNRESET => gone,
+            _ => error,
+        }
+    }
+
     /// The next message and its length, if it is whole by the deadline.
     fn peek(&mut self, deadline: Instant) -> Result<Option<(Message, usize)>> {
         let mut searched = 0;
@@ -221,6 +234,20 @@ impl Channel {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failed_transfer_is_put_down_to_a_peer_only_if_that_goes() {
+        let refused = || Error::new(ErrorKind::BadMemory, libc::EACCES, "a transfer failed");
+        let [mut near, far] = Channel::pair(Duration::from_millis(1)).unwrap();
+        assert_eq!(near.explain(refused()).errno(), libc::EACCES);
+
+        near.patience = Duration::MAX;
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(20));
+            drop(far);
+        });
+        assert_eq!(near.explain(refused()).cause(), "the peer has gone");
+    }
 
     #[test]
     fn addresses_are_read_as_people_type_them() {

@@ -163,5 +163,6 @@ impl Link {
 }
 
 fn wait(queue: &CompletionQueue, channel: &mut Channel) -> Result<Completion> {
-    queue.wait_unless(channel.patience, || channel.check())
+    let waited = queue.wait_unless(channel.patience, || channel.check());
+    waited.map_err(|error| channel.explain(error))
 }

@@ -5,13 +5,15 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::cli::arguments;
 use crate::cli::output::is_emulated;
 use crate::hmem::Device;
-use crate::{Error, Result};
+use crate::{Error, Result, spelling};
 
 const LARGEST: usize = 1 << 30;
 const MOST_SIZES: usize = 256;
 const MOST_ROUNDS: u32 = 10_000_000;
+const LONGEST_WAIT: Duration = Duration::from_hours(30 * 24);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -39,8 +41,8 @@ pub(crate) struct Options {
     /// Be the client of this server
     #[arg(long, value_name = "HOST[:PORT]", help_heading = "Ends")]
     pub connect: Option<String>,
-    /// Seconds to wait for a silent peer [default: 30; a server waits for its client for ever]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Ends")]
+    /// How long to wait for a silent peer [default: 30s; a server waits for its client for ever]
+    #[arg(long, value_name = "TIME", value_parser = timeout, help_heading = "Ends")]
     pub timeout: Option<Duration>,
 
     /// Any of send, write and read [default: all]
@@ -147,19 +149,19 @@ fn word<T: ValueEnum>(text: &str) -> Result<T, String> {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    let bytes = parse_size::Config::new()
-        .with_binary()
-        .parse_size(text.trim());
-    (bytes.ok().and_then(|bytes| usize::try_from(bytes).ok()))
-        .filter(|bytes| (1..=LARGEST).contains(bytes))
+    let bytes = spelling::size(text.trim())
+        .ok()
+        .filter(|bytes| (1..=LARGEST as u64).contains(bytes));
+    bytes
+        .map(|bytes| bytes as usize)
         .ok_or_else(|| "give a size from 1 to 1G, such as 512, 64K or 4 MiB".into())
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
-    (text.trim().trim_end_matches('s').parse().ok())
-        .filter(|seconds| (0.001..=1e6).contains(seconds))
-        .map(Duration::from_secs_f64)
-        .ok_or_else(|| "give a number of seconds from 0.001 to 1000000".into())
+fn timeout(text: &str) -> Result<Duration, String> {
+    let time = arguments::time(text)
+        .ok()
+        .filter(|&time| time <= LONGEST_WAIT);
+    time.ok_or_else(|| "give a time above zero and up to 30 days, such as 45 or 2m".into())
 }
 
 /// What both ends run.

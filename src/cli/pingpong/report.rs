@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::options::Verb;
-use crate::cli::output::escaped;
+use crate::cli::output::{escaped, exact_size};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Report {
@@ -65,15 +65,6 @@ pub(super) struct NicReport {
     /// Messages through one lease on one region, and what that cost this NIC.
     pub region_messages: u64,
     pub region_registrations: u64,
-}
-
-fn size(bytes: u64) -> String {
-    let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
-    let (scale, unit) = units
-        .into_iter()
-        .find(|(scale, _)| bytes.is_multiple_of(*scale))
-        .unwrap_or((1, "B"));
-    format!("{} {unit}", bytes / scale)
 }
 
 impl Display for Verb {
@@ -167,7 +158,7 @@ impl Display for Report {
             writeln!(
                 out,
                 "{operation:5} {:>9}  {cached}  {uncached}  {ratio:>7.2}x",
-                size(*bytes as u64)
+                exact_size(*bytes as u64)
             )?;
         }
 

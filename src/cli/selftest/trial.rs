@@ -6,6 +6,7 @@ use super::cases::{Case, Effect, Needs};
 use super::device::{Device, Key};
 use super::memory::Scene;
 use super::{Options, Report, Row, Step, Verdict, refused, skip};
+use crate::cli::arguments::IO_URING;
 use crate::{Access, Domain, Error, Lease, Nic, Result, Watch};
 
 pub(super) struct Bench<'a> {
@@ -45,7 +46,7 @@ impl<'a> Bench<'a> {
     pub(super) fn heading(&self) -> Report {
         Report {
             watch: self.domain.watch().to_string(),
-            device: self.options.device.as_deref().unwrap_or("io_uring").into(),
+            device: self.options.device.as_deref().unwrap_or(IO_URING).into(),
             rows: Vec::new(),
         }
     }

@@ -11,8 +11,7 @@ use std::time::Duration;
 use clap::Args;
 
 use self::sample::Sample;
-use super::output;
-use crate::domain::settings;
+use super::{arguments, output};
 use crate::{Error, Result};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -35,7 +34,7 @@ pub(super) struct Options {
     #[arg(short, long)]
     live: bool,
     /// The time between samples, such as 500ms or 2s (default 1s). Implies --live.
-    #[arg(short, long, value_name = "TIME", value_parser = interval)]
+    #[arg(short, long, value_name = "TIME", value_parser = arguments::time)]
     interval: Option<Duration>,
     /// Stop after this many samples. Implies --live.
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
@@ -43,12 +42,6 @@ pub(super) struct Options {
     /// Print each sample as one line of JSON, with every counter.
     #[arg(long)]
     json: bool,
-}
-
-/// A bare number is seconds, as for `watch` and `vmstat`.
-fn interval(text: &str) -> Result<Duration, String> {
-    let text = text.trim().to_lowercase();
-    settings::duration(&text).or_else(|_| settings::duration(&(text + "s")))
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {

@@ -4,9 +4,6 @@
 //! [`UdQueue`] on those. Peers swap [`Address`]es by other means, and connect. Every object keeps
 //! alive what it was made from, and may be used from several threads.
 
-// Some calls serve only the command.
-#![cfg_attr(not(feature = "cli"), allow(dead_code))]
-
 mod address;
 mod completion;
 mod datagram;
@@ -15,6 +12,8 @@ mod port;
 mod reliable;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "cli"))]
+mod wait;
 mod work;
 
 pub(crate) use address::Address;

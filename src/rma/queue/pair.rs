@@ -118,6 +118,7 @@ impl Pair {
     }
 
     /// Stops the pair for good: every outstanding request completes, with an error.
+    #[cfg(any(test, feature = "cli"))]
     pub(crate) fn abort(&self) -> Result<()> {
         self.enter(IBV_QPS_ERR, ibv_qp_attr::default(), 0)
     }

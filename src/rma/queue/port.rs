@@ -87,6 +87,7 @@ impl Port {
         })
     }
 
+    #[cfg(any(test, feature = "cli"))]
     pub(crate) fn pd(&self) -> &Arc<Pd> {
         &self.pd
     }
