@@ -28,7 +28,8 @@ macro_rules! isolated {
 
 pub fn isolate(watches: &[&str], test: impl Fn(&str)) {
     let test = |watch: &str| {
-        nix::unistd::alarm::set(300);
+        let limit = std::env::var("HANG_SECONDS").map(|text| text.parse().unwrap());
+        nix::unistd::alarm::set(limit.unwrap_or(300));
         exempt_from_memlock(false);
         test(watch);
     };

@@ -3,7 +3,7 @@
 # A script ends, and fails, at its first failing command.
 #
 #   $BIN                           the folder with pinfold, libpinfold.so and examples/
-#   $VM_KERNEL                     6.1, 6.12 or debug
+#   $VM_KERNEL                     6.1, 6.12, debug or source
 #   cargo_test TARGET [ARG...]     runs a test binary (TARGET pinfold: the library's unit tests)
 #   as_user COMMAND...             runs a program or a function unprivileged
 #   load_module [PARAM=VALUE...], unload_module, add_nics
@@ -11,6 +11,9 @@
 set -euo pipefail
 # shellcheck source=tools/lib/guest.sh
 . /run/vm/guest.sh
+
+# When a test is taken to have hung. The kernel's checkers make everything many times slower.
+[ "$VM_KERNEL" != debug ] || export HANG_SECONDS=3600
 
 fail() {
 	echo "FAILED: $*" >&2

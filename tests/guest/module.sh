@@ -4,7 +4,6 @@
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 tests=target/kmod-tests/kmod-tests
-[ "$VM_KERNEL" != debug ] || export HANG_SECONDS=3600
 
 $tests
 
