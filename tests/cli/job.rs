@@ -1,26 +1,18 @@
 //! A running program that uses the C library. job.c lists the orders that it takes.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
-use crate::double;
+use crate::support::cc;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let test = env::current_exe().unwrap();
-    let folder = test.parent().unwrap().display();
-    let (search, runpath) = (format!("-L{folder}"), format!("-Wl,-rpath,{folder}"));
-    double::compile(
-        "job",
-        &["-Iuapi", "tests/cli/job.c", &search, &runpath, "-lpinfold"],
-    )
-});
+static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| cc::program("tests/cli/job.c"));
 
 pub struct Job {
     child: Option<Child>,
@@ -31,10 +23,7 @@ pub struct Job {
 impl Job {
     pub fn start(variables: &[(&str, &str)], orders: &[&str]) -> Self {
         let mut command = Command::new(&*PROGRAM);
-        // Cargo's search path may lead to an older copy of the library.
-        command
-            .env_remove("LD_LIBRARY_PATH")
-            .envs(variables.iter().copied());
+        command.envs(variables.iter().copied());
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -9,6 +9,8 @@ mod logs;
 mod manual;
 mod stat;
 mod summary;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::process::{Command, Output};
 

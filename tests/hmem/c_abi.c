@@ -1,21 +1,10 @@
 /* The C ABI on the kind named by its argument, with its run-time checks of what an address is. */
-#define _GNU_SOURCE
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "pinfold.h"
+#include "../c/check.h"
 
 #define LEN (2 << 20)
-#define CHECK(condition) do { if (!(condition)) { \
-	fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, pinfold_last_error()); exit(1); } } while (0)
-#define OK(call) CHECK((call) == 0)
-#define FAILS(call, error, words) CHECK((call) == -(error) && strstr(pinfold_last_error(), words))
 
 static uint32_t kind, device;
 static struct pinfold_request last_request;
@@ -52,16 +41,16 @@ static void own_memory(void)
 	OK(pinfold_hmem_device_count(kind, &count));
 	OK(pinfold_hmem_device_info(kind, count - 1, &about));
 	CHECK(about.capacity >= LEN && about.name[0] && !about.pci[0] == (kind == PINFOLD_KIND_SYSTEM));
-	FAILS(pinfold_hmem_device_info(kind, count, &about), ENODEV, "no device");
-	FAILS(pinfold_nearest_nics("gpu", NULL, 0, &nics), EINVAL, "not a PCI address");
+	REFUSED(pinfold_hmem_device_info(kind, count, &about), ENODEV, "no device");
+	REFUSED(pinfold_nearest_nics("gpu", NULL, 0, &nics), EINVAL, "not a PCI address");
 	CHECK(pinfold_hmem_flush_writes(kind, device) == (kind <= PINFOLD_KIND_CUDA ? 0 : -EOPNOTSUPP));
 
 	OK(pinfold_hmem_memset(base, '.', LEN));
 	OK(pinfold_hmem_copy(base + 101, "hello", 5));
 	OK(pinfold_hmem_copy(text, base + 100, 7));
 	CHECK(!memcmp(text, ".hello.", 7));
-	FAILS(pinfold_hmem_copy(text, base + LEN - 4, 8), EFAULT, "run past");
-	FAILS(pinfold_hmem_copy(NULL, base, 1), EINVAL, "`to` is null");
+	REFUSED(pinfold_hmem_copy(text, base + LEN - 4, 8), EFAULT, "run past");
+	REFUSED(pinfold_hmem_copy(NULL, base, 1), EINVAL, "`to` is null");
 
 	OK(pinfold_hmem_classify(base + 100, &info));
 	CHECK(info.kind == kind && info.device == device && info.base == base && info.len == LEN);
@@ -70,22 +59,22 @@ static void own_memory(void)
 	close(fd);
 
 	OK(pinfold_hmem_host_register(kind, host, LEN));
-	FAILS(pinfold_hmem_host_register(kind, host, LEN), EBUSY, "already");
+	REFUSED(pinfold_hmem_host_register(kind, host, LEN), EBUSY, "already");
 	OK(pinfold_hmem_copy(host, base, LEN));
 	CHECK(host[101] == 'h');
 	OK(pinfold_hmem_host_unregister(kind, host));
-	FAILS(pinfold_hmem_host_unregister(kind, host), EINVAL, "registration");
+	REFUSED(pinfold_hmem_host_unregister(kind, host), EINVAL, "registration");
 	if (kind != PINFOLD_KIND_SYSTEM)
-		FAILS(pinfold_hmem_host_register(kind, base, LEN), EINVAL, "not the host's");
+		REFUSED(pinfold_hmem_host_register(kind, base, LEN), EINVAL, "not the host's");
 
-	FAILS(pinfold_ipc_get(base + 1, &handle), EINVAL, "pinfold_ipc_share");
-	FAILS(pinfold_ipc_get(host, &handle), EFAULT, "host memory");
-	FAILS(pinfold_ipc_close(base), EINVAL, "no open mapping");
-	FAILS(pinfold_hmem_export(host, 1, &fd, &offset), EFAULT, "host memory");
-	FAILS(pinfold_hmem_free(base + 1), EINVAL, "not a base");
-	FAILS(pinfold_hmem_free(host), EFAULT, "host memory");
+	REFUSED(pinfold_ipc_get(base + 1, &handle), EINVAL, "pinfold_ipc_share");
+	REFUSED(pinfold_ipc_get(host, &handle), EFAULT, "host memory");
+	REFUSED(pinfold_ipc_close(base), EINVAL, "no open mapping");
+	REFUSED(pinfold_hmem_export(host, 1, &fd, &offset), EFAULT, "host memory");
+	REFUSED(pinfold_hmem_free(base + 1), EINVAL, "not a base");
+	REFUSED(pinfold_hmem_free(host), EFAULT, "host memory");
 	OK(pinfold_hmem_free(base));
-	FAILS(pinfold_hmem_free(base), EFAULT, "freed");
+	REFUSED(pinfold_hmem_free(base), EFAULT, "freed");
 }
 
 static void cache(void)
@@ -100,8 +89,8 @@ static void cache(void)
 	for (uint64_t round = 1; round <= 2; round++) {
 		char *base = allocate();
 
-		FAILS(pinfold_acquire_kind(domain, nic, PINFOLD_KIND_SYSTEM, base, 9, 0, &lease), EINVAL, "hint");
-		FAILS(pinfold_acquire_kind(domain, nic, kind, base, 9, 1 << 20, &lease), EINVAL, "");
+		REFUSED(pinfold_acquire_kind(domain, nic, PINFOLD_KIND_SYSTEM, base, 9, 0, &lease), EINVAL, "hint");
+		REFUSED(pinfold_acquire_kind(domain, nic, kind, base, 9, 1 << 20, &lease), EINVAL, "");
 		OK(pinfold_acquire_kind(domain, nic, kind, base, 9, 0, &lease));
 		CHECK(lease.keys.lkey == round && last_request.kind == kind && last_request.dmabuf_fd >= 0);
 		pinfold_release(&lease);
@@ -141,19 +130,19 @@ static void peer(int link)
 	CHECK(len == LEN);
 	OK(pinfold_ipc_open(&handles[1], device, &part, &len));
 	CHECK(len == 4 && part == (char *)whole + 500);
-	FAILS(pinfold_hmem_free(whole), EPERM, "peer");
-	FAILS(pinfold_hmem_export(whole, 1, &fd, &offset), EPERM, "peer");
-	FAILS(pinfold_ipc_get(whole, &handles[0]), EPERM, "peer");
-	FAILS(pinfold_ipc_share(part, 1, &handles[0]), EPERM, "peer");
+	REFUSED(pinfold_hmem_free(whole), EPERM, "peer");
+	REFUSED(pinfold_hmem_export(whole, 1, &fd, &offset), EPERM, "peer");
+	REFUSED(pinfold_ipc_get(whole, &handles[0]), EPERM, "peer");
+	REFUSED(pinfold_ipc_share(part, 1, &handles[0]), EPERM, "peer");
 	OK(pinfold_ipc_close(whole));
-	FAILS(pinfold_ipc_close(whole), EINVAL, "no open mapping");
+	REFUSED(pinfold_ipc_close(whole), EINVAL, "no open mapping");
 
-	FAILS(pinfold_hmem_copy(text, part, 5), EFAULT, "not within an open mapping");
+	REFUSED(pinfold_hmem_copy(text, part, 5), EFAULT, "not within an open mapping");
 	OK(pinfold_hmem_copy(text, part, 4));
 	CHECK(!memcmp(text, "ping", 4));
 	OK(pinfold_hmem_copy(part, "pong", 4));
 	OK(pinfold_ipc_close(part));
-	FAILS(pinfold_hmem_memset(part, 0, 1), EFAULT, "not closed");
+	REFUSED(pinfold_hmem_memset(part, 0, 1), EFAULT, "not closed");
 
 	OK(pinfold_ipc_set_limits(1, LEN));
 	OK(pinfold_ipc_stats(&counters));
@@ -169,8 +158,8 @@ int main(int argc, char **argv)
 	pid_t child;
 
 	OK(pinfold_hmem_parse(argv[1], &kind, &device));
-	FAILS(pinfold_hmem_init(9), EINVAL, "not a kind");
-	FAILS(pinfold_hmem_flush_writes(kind, 0), EINVAL, "pinfold_hmem_init");
+	REFUSED(pinfold_hmem_init(9), EINVAL, "not a kind");
+	REFUSED(pinfold_hmem_flush_writes(kind, 0), EINVAL, "pinfold_hmem_init");
 
 	/* A GPU's driver does not survive a fork, so that comes first. */
 	OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, link));
@@ -193,6 +182,6 @@ int main(int argc, char **argv)
 	if (kind != PINFOLD_KIND_SYSTEM)
 		cache();
 	OK(pinfold_hmem_cleanup(kind));
-	FAILS(pinfold_hmem_cleanup(kind), EINVAL, "not initialised");
+	REFUSED(pinfold_hmem_cleanup(kind), EINVAL, "not initialised");
 	return 0;
 }

@@ -126,8 +126,8 @@ fn freed_memory_returns_with_no_further_call() {
             .iter()
             .for_each(|&addr| drop(prove(subject, &rig, addr, 100)));
         buffers[..2].iter().for_each(|&addr| application.free(addr));
-        eventually(|| rig.registered() == 1);
-        eventually(|| {
+        eventually("the freed are deregistered", || rig.registered() == 1);
+        eventually("their memory returns", || {
             subject
                 .count("used")
                 .is_none_or(|used| used == 2 * MIB as i64)
@@ -358,7 +358,7 @@ fn threads_that_allocate_acquire_and_free_never_get_a_stale_key() {
                 });
             }
         });
-        eventually(|| rig.registered() == 0);
+        eventually("all are deregistered", || rig.registered() == 0);
     });
 }
 

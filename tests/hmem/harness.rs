@@ -7,9 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 use std::sync::OnceLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pinfold::hmem::{self, Driver, IpcHandle, Kind, Source};
+
+pub use crate::support::{eventually, page, pattern};
 use pinfold::{ErrorKind, Result};
 
 use crate::application::Application;
@@ -246,12 +248,6 @@ pub fn in_two_processes(owner: impl FnOnce(&Subject, &Link), peer: impl FnOnce(&
     });
 }
 
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
-}
-
 pub fn read<'a>(from: impl Source<'a>, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     hmem::copy(&mut bytes, from).unwrap();
@@ -263,20 +259,4 @@ pub fn refused<T>(result: Result<T>, errno: i32, words: &str) {
     let error = result.err().expect("it was accepted");
     assert_eq!(error.errno(), errno, "{error}");
     assert!(error.to_string().contains(words), "{error}");
-}
-
-#[track_caller]
-pub fn eventually(condition: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(
-            start.elapsed() < Duration::from_secs(30),
-            "it never happened"
-        );
-        std::thread::sleep(Duration::from_millis(2));
-    }
-}
-
-pub fn page() -> usize {
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

@@ -8,6 +8,7 @@ use pinfold::hmem::{self, Driver, Kind};
 use crate::application::Application;
 use crate::harness::*;
 use crate::nic::Rig;
+use crate::support::cc;
 
 fn use_host_memory() {
     let (rig, host) = (Rig::new(), vec![0_u8; MIB]);
@@ -102,13 +103,7 @@ fn a_library_that_lacks_calls_is_not_available() {
             _ if std::env::var("HMEM_FOLDER").unwrap().is_empty() => "libamdhip64.so.4",
             _ => return,
         };
-        let folder = tempfile::tempdir().unwrap();
-        let empty = folder.path().join(name);
-        let mut compile = std::process::Command::new("cc");
-        compile
-            .args(["-shared", "-xc", "/dev/null", "-o"])
-            .arg(&empty);
-        assert!(compile.status().unwrap().success());
+        let empty = cc::compile(&format!("empty/{name}"), &["-shared", "-xc", "/dev/null"]);
         let _loaded = unsafe { libloading::Library::new(&empty) }.unwrap();
         use_host_memory();
         refused(Driver::open(kind), libc::ENODEV, "upgrade");

@@ -16,3 +16,5 @@ mod misuse;
 mod nic;
 mod operations;
 mod own_kind;
+#[path = "../support/mod.rs"]
+mod support;

@@ -2,21 +2,7 @@
  * With no arguments, one rank and no NIC: slots, segments, and the errors of steps left out.
  * With ADDRESS RANK SIZE, transfers in flight between ranks.
  */
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include <pinfold.h>
-
-#define CHECK(condition) do { \
-	if (!(condition)) { \
-		fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, pinfold_last_error()); \
-		exit(1); \
-	} \
-} while (0)
-#define OK(call) CHECK((call) == 0)
-#define FAILS(call, code, words) CHECK((call) == -(code) && strstr(pinfold_last_error(), words))
+#include "../c/check.h"
 
 static int alone(void *failure, const void *mine, void *all, size_t len)
 {
@@ -38,27 +24,27 @@ static void slots(struct pinfold_domain *domain)
 	OK(pinfold_spaces_open(domain, &spaces));
 	OK(pinfold_spaces_list(spaces, names, &len));
 	CHECK(!strncmp(names, "host", 4));
-	FAILS(pinfold_slot_allocate(spaces, "hots", 1, 0, &owned, NULL), EINVAL, "not a memory space");
+	REFUSED(pinfold_slot_allocate(spaces, "hots", 1, 0, &owned, NULL), EINVAL, "not a memory space");
 	OK(pinfold_slot_allocate(spaces, " Host", 100, PINFOLD_REMOTE_READ, &owned, &addr));
 	OK(pinfold_slot_query(owned, &info));
 	CHECK(info.addr == addr && info.len == 100 && info.owned && !strcmp(info.space, "host"));
 	OK(pinfold_spaces_query(spaces, "host", &space));
 	CHECK(space.used == 128 && space.capacity > space.reserved);
-	FAILS(pinfold_slot_keys(owned, 0, &keys), ENODEV, "not registered with NIC 0");
+	REFUSED(pinfold_slot_keys(owned, 0, &keys), ENODEV, "not registered with NIC 0");
 
 	OK(pinfold_slot_register(spaces, mine, 7, PINFOLD_LOCAL_WRITE, &borrowed));
 	OK(pinfold_slot_memset(borrowed, 2, '-', 3));
 	CHECK(!strcmp(mine, "ab---fg"));
-	FAILS(pinfold_slot_memset(borrowed, 2, 0, SIZE_MAX), ERANGE, "out of bounds");
-	FAILS(pinfold_slot_free(borrowed), EPERM, "deregister it");
-	FAILS(pinfold_slot_deregister(owned), EPERM, "free it");
+	REFUSED(pinfold_slot_memset(borrowed, 2, 0, SIZE_MAX), ERANGE, "out of bounds");
+	REFUSED(pinfold_slot_free(borrowed), EPERM, "deregister it");
+	REFUSED(pinfold_slot_deregister(owned), EPERM, "free it");
 	OK(pinfold_slot_deregister(borrowed));
 	OK(pinfold_spaces_trim(spaces));
 	pinfold_spaces_close(spaces);
-	FAILS(pinfold_segment_destroy(owned), EINVAL, "not a segment");
+	REFUSED(pinfold_segment_destroy(owned), EINVAL, "not a segment");
 	OK(pinfold_slot_free(owned));
-	FAILS(pinfold_slot_free(owned), ESTALE, "was freed");
-	FAILS(pinfold_slot_free(0), EINVAL, "no slot");
+	REFUSED(pinfold_slot_free(owned), ESTALE, "was freed");
+	REFUSED(pinfold_slot_free(0), EINVAL, "no slot");
 }
 
 static void transfers(struct pinfold_team *team, char *base)
@@ -74,24 +60,24 @@ static void transfers(struct pinfold_team *team, char *base)
 	int done;
 
 	OK(pinfold_put(team, 0, start, "0123456789", 10, NULL));
-	FAILS(pinfold_put(team, 0, end, "abc", 3, NULL), ERANGE, "it has 10 bytes");
-	FAILS(pinfold_get(team, 0, start, base + 8, 3, NULL), ERANGE, "local slot or segment");
-	FAILS(pinfold_get(team, 0, start, NULL, 3, NULL), EINVAL, "not memory");
-	FAILS(pinfold_batch(team, 0, blocks, 2, NULL, 0, NULL), EINVAL, "block 1");
+	REFUSED(pinfold_put(team, 0, end, "abc", 3, NULL), ERANGE, "it has 10 bytes");
+	REFUSED(pinfold_get(team, 0, start, base + 8, 3, NULL), ERANGE, "local slot or segment");
+	REFUSED(pinfold_get(team, 0, start, NULL, 3, NULL), EINVAL, "not memory");
+	REFUSED(pinfold_batch(team, 0, blocks, 2, NULL, 0, NULL), EINVAL, "block 1");
 	CHECK(base[0] == '0');
 	blocks[1].operation = PINFOLD_PUT;
 	OK(pinfold_batch(team, 0, blocks, 2, NULL, 0, &transfer));
-	FAILS(pinfold_get(team, 0, start, back, 10, &refused), EAGAIN, "queue is full");
-	FAILS(pinfold_team_destroy(team), EBUSY, "1 transfers out");
+	REFUSED(pinfold_get(team, 0, start, back, 10, &refused), EAGAIN, "queue is full");
+	REFUSED(pinfold_team_destroy(team), EBUSY, "1 transfers out");
 	OK(pinfold_test(team, transfer, &done));
 	CHECK(done);
-	FAILS(pinfold_wait(team, transfer), EINVAL, "no transfer");
+	REFUSED(pinfold_wait(team, transfer), EINVAL, "no transfer");
 	OK(pinfold_get(team, 0, start, back, 10, &transfer));
 	OK(pinfold_wait(team, transfer));
 	CHECK(!strcmp(back, "XY234567Z9"));
 	OK(pinfold_team_stat(team, "local_bytes", &bytes));
 	CHECK(bytes == 23);
-	FAILS(pinfold_team_stat(team, "bytes", &bytes), ENOENT, "zero_copy_bytes");
+	REFUSED(pinfold_team_stat(team, "bytes", &bytes), ENOENT, "zero_copy_bytes");
 }
 
 static void segments(struct pinfold_domain *domain)
@@ -110,28 +96,28 @@ static void segments(struct pinfold_domain *domain)
 	OK(pinfold_memory_kind_create(domain, "host", &kind));
 	OK(pinfold_team_create(domain, 0, 1, &options, &team));
 	OK(pinfold_segment_create(kind, NULL, 10, &segment));
-	FAILS(pinfold_bind(team, 0, segment), ENXIO, "no endpoint 0");
+	REFUSED(pinfold_bind(team, 0, segment), ENXIO, "no endpoint 0");
 	OK(pinfold_endpoint_create(team, NULL, 0, &endpoint));
-	FAILS(pinfold_put(team, endpoint, start, "x", 1, NULL), ENXIO, "no segment bound");
-	FAILS(pinfold_publish(team, &endpoint, 1, alone, NULL), ENXIO, "no segment bound");
+	REFUSED(pinfold_put(team, endpoint, start, "x", 1, NULL), ENXIO, "no segment bound");
+	REFUSED(pinfold_publish(team, &endpoint, 1, alone, NULL), ENXIO, "no segment bound");
 	OK(pinfold_bind(team, endpoint, segment));
-	FAILS(pinfold_put(team, endpoint, start, "x", 1, NULL), ENXIO, "bound but not published");
-	FAILS(pinfold_publish(team, &endpoint, 1, NULL, NULL), EINVAL, "all_gather");
-	FAILS(pinfold_publish(team, &endpoint, 1, alone, &failure), EPIPE, "the all-gather");
+	REFUSED(pinfold_put(team, endpoint, start, "x", 1, NULL), ENXIO, "bound but not published");
+	REFUSED(pinfold_publish(team, &endpoint, 1, NULL, NULL), EINVAL, "all_gather");
+	REFUSED(pinfold_publish(team, &endpoint, 1, alone, &failure), EPIPE, "the all-gather");
 	OK(pinfold_publish(team, &endpoint, 1, alone, NULL));
 	OK(pinfold_segment_query(segment, &base, &len));
 	OK(pinfold_remote_query(team, 0, endpoint, &remote));
 	CHECK(len == 10 && remote.len == 10 && remote.addr == (uintptr_t)base);
 	transfers(team, base);
 
-	FAILS(pinfold_slot_free(segment), EINVAL, "pinfold_segment_destroy");
+	REFUSED(pinfold_slot_free(segment), EINVAL, "pinfold_segment_destroy");
 	OK(pinfold_segment_destroy(segment));
-	FAILS(pinfold_put(team, endpoint, start, "x", 1, NULL), ESTALE, "was destroyed");
-	FAILS(pinfold_bind(team, endpoint, segment), ESTALE, "destroyed");
-	FAILS(pinfold_attach(team, endpoint, NULL, 5, alone, NULL, &segment), EINVAL, "`kind` is null");
+	REFUSED(pinfold_put(team, endpoint, start, "x", 1, NULL), ESTALE, "was destroyed");
+	REFUSED(pinfold_bind(team, endpoint, segment), ESTALE, "destroyed");
+	REFUSED(pinfold_attach(team, endpoint, NULL, 5, alone, NULL, &segment), EINVAL, "`kind` is null");
 	OK(pinfold_attach(team, endpoint, kind, 5, alone, NULL, &segment));
 	OK(pinfold_put(team, endpoint, start, "x", 1, NULL));
-	FAILS(pinfold_domain_close(domain), EBUSY, "in use");
+	REFUSED(pinfold_domain_close(domain), EBUSY, "in use");
 	OK(pinfold_team_destroy(team));
 	pinfold_memory_kind_destroy(kind);
 	OK(pinfold_segment_destroy(segment));
@@ -164,11 +150,11 @@ static void in_flight(struct pinfold_domain *domain, const char *root, uint32_t 
 
 	memcpy(addr, "-abc", 4);
 	OK(pinfold_put(team, endpoint, next, (char *)addr + 1, 3, &transfer));
-	FAILS(pinfold_slot_free(slot), EBUSY, "in flight");
+	REFUSED(pinfold_slot_free(slot), EBUSY, "in flight");
 	OK(pinfold_wait(team, transfer));
 	OK(pinfold_slot_free(slot));
 	OK(pinfold_get(team, endpoint, next, (char *)base + 3, 3, &transfer));
-	FAILS(pinfold_segment_destroy(segment), EBUSY, "in flight");
+	REFUSED(pinfold_segment_destroy(segment), EBUSY, "in flight");
 	OK(pinfold_wait(team, transfer));
 	OK(pinfold_tcp_all_gather(tcp, NULL, NULL, 0));
 	CHECK(!memcmp(base, "abcabc", 6));

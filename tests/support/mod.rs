@@ -1,7 +1,8 @@
-//! What the native tests share: memory to register, and NICs that keep books or move bytes.
+//! What the native tests share: memory to register, NICs that keep books or move bytes, and C.
 #![allow(dead_code)]
 
 mod books;
+pub mod cc;
 mod pages;
 mod ring;
 
@@ -33,7 +34,15 @@ pub fn acquire(
     unsafe { domain.acquire_raw(nic, range.start as *const u8, range.len(), access) }
 }
 
+/// Bytes that differ with the seed.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
 /// Waits for another thread's work. The limit only ends a test that has failed.
+#[track_caller]
 pub fn eventually(what: &str, mut is_done: impl FnMut() -> bool) {
     let started = Instant::now();
     while !is_done() {

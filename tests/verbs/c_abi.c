@@ -1,11 +1,8 @@
 /* Run by c_abi.rs, which describes the devices. */
 #include <infiniband/verbs.h>
-#include <pinfold.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#define CHECK(condition) \
-	((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, pinfold_last_error()), exit(1)))
+#include "../c/check.h"
+
 #define PIECE 0x10000
 
 static pinfold_domain *domain;

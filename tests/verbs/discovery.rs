@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use pinfold::{Config, Domain, LinkLayer, Nic, NicOptions, rdma_devices};
 
 use crate::double::{self, count, on_double};
-use crate::support::{Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
 
 fn domain() -> Domain {
     Domain::open(&Config::default()).unwrap()

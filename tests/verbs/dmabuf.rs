@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use pinfold::{Lease, Result};
 
 use crate::double::{count, on_double};
-use crate::support::{PAGES, REMOTE, Rig, assert_refused, pattern};
+use crate::rig::{PAGES, REMOTE, Rig, assert_refused, pattern};
 
 fn buffer(seed: u64) -> File {
     let file = tempfile::tempfile().unwrap();

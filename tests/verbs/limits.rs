@@ -6,7 +6,7 @@ use pinfold::{Config, ErrorKind};
 
 use crate::double::on_double;
 use crate::nics::guest_rig;
-use crate::support::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::rig::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused};
 
 /// The bytes that verbs has charged to `RLIMIT_MEMLOCK`.
 fn charged() -> usize {

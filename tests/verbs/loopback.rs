@@ -3,7 +3,7 @@
 use pinfold::Access;
 use pinfold::cli::loopback::Device;
 
-use crate::support::{Memory, pattern};
+use crate::rig::{Memory, pattern};
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]

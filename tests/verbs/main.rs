@@ -9,6 +9,6 @@ mod loopback;
 mod nics;
 mod odp;
 mod pingpong;
+mod rig;
 #[path = "../support/mod.rs"]
-mod shared;
 mod support;

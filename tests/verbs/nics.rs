@@ -6,8 +6,8 @@ use pinfold::cli::loopback::{Device, Loopback};
 use pinfold::{Config, Descriptor, DescriptorTable, NicOptions, PreregisterOptions, Watch};
 
 use crate::double::on_double;
-use crate::shared::eventually;
-use crate::support::{Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::support::eventually;
 
 /// Checks that the path is the one that the script set up.
 pub fn guest_rig() -> Rig {

@@ -9,7 +9,7 @@ use pinfold::{
 };
 
 use crate::double::{count, on_double};
-use crate::support::{Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
 
 const CAPABLE: &str = "full,odp=3,rc=0x3f,ud=1,prefetch=1";
 

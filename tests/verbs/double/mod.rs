@@ -1,35 +1,19 @@
 //! Running on the double of libibverbs. double.h says how its devices are described.
 
+use std::env;
 use std::ffi::{CString, c_char, c_ulong};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use libloading::Library;
 
-/// Compiles C with warnings as errors, in the repository, and gives the output's path.
-pub fn compile(name: &str, arguments: &[&str]) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-double");
-    fs::create_dir_all(&folder).unwrap();
-    // Other test processes may be running the last one.
-    let draft = folder.join(format!("{name}.{}", std::process::id()));
-    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    cc.current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["-D_GNU_SOURCE", "-Wall", "-Werror"]);
-    let status = cc.args(arguments).arg("-o").arg(&draft).status().unwrap();
-    assert!(
-        status.success(),
-        "cannot compile {name}, which needs libibverbs-dev"
-    );
-    fs::rename(draft, folder.join(name)).unwrap();
-    folder.join(name)
-}
+use crate::support::cc::compile;
 
 pub static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
     let built = || {
         compile(
-            "libibverbs.so.1",
+            "verbs-double/libibverbs.so.1",
             &[
                 "-shared",
                 "-fPIC",

@@ -8,7 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use pinfold::cli::loopback::Loopback;
 use pinfold::{Access, Config, Domain, Lease, Nic, NicOptions, Result, Watch};
 
-use crate::shared::{Pages, page};
+pub use crate::support::pattern;
+
+use crate::support::{Pages, page};
 
 pub const PAGES: usize = 64 << 10;
 pub const MIB: usize = 1 << 20;
@@ -57,12 +59,6 @@ impl Memory {
         // SAFETY: the mapping is that long, and no transfer is running.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len) }.to_vec()
     }
-}
-
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes
 }
 
 /// A domain with every device, and a loopback connection on each.
