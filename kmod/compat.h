@@ -5,6 +5,7 @@
 
 #include <linux/mm.h>
 #include <linux/version.h>
+#include <linux/workqueue.h>
 
 /* Before 6.2, a read-only long-term pin left copy-on-write unbroken. */
 #define PINFOLD_READ_PIN_UNSHARES (LINUX_VERSION_CODE >= KERNEL_VERSION(6, 2, 0))
@@ -14,6 +15,10 @@ static inline void vm_flags_mod(struct vm_area_struct *vma, vm_flags_t set, vm_f
 {
 	vma->vm_flags = (vma->vm_flags | set) & ~clear;
 }
+#endif
+
+#if LINUX_VERSION_CODE < KERNEL_VERSION(6, 18, 0)
+#define system_dfl_wq system_unbound_wq
 #endif
 
 #endif

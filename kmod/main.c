@@ -6,6 +6,7 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 
+#include "compat.h"
 #include "internal.h"
 
 #define MR_ACCESS (PINFOLD_MR_LOCAL_WRITE | PINFOLD_MR_REMOTE_WRITE | PINFOLD_MR_REMOTE_READ | \
@@ -195,7 +196,7 @@ static bool watch_for_exit(struct mmu_interval_notifier *notifier,
 	struct pinfold_context *ctx = container_of(notifier, struct pinfold_context, exit_watch);
 
 	if (range->event == MMU_NOTIFY_RELEASE)
-		queue_work(system_unbound_wq, &ctx->exit_work);
+		queue_work(system_dfl_wq, &ctx->exit_work);
 	return true;
 }
 

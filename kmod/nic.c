@@ -4,9 +4,11 @@
 #include <linux/file.h>
 #include <linux/module.h>
 #include <linux/slab.h>
+#include <rdma/ib_marshall.h>
 #include <rdma/ib_verbs.h>
 #include <rdma/uverbs_types.h>
 
+#include "compat.h"
 #include "internal.h"
 
 #define MAX_NICS 4096
@@ -44,7 +46,7 @@ static bool is_uverbs_file(struct file *file)
 	if (!cdev || cdev->ops != file->f_op || !cdev->kobj.parent)
 		return false;
 	if (IS_MODULE(CONFIG_INFINIBAND_USER_ACCESS) &&
-	    (!cdev->owner || strcmp(cdev->owner->name, "ib_uverbs")))
+	    (!cdev->owner || !within_module((unsigned long)ib_copy_ah_attr_to_user, cdev->owner)))
 		return false;
 	return str_has_prefix(kobject_name(cdev->kobj.parent), "uverbs");
 }
@@ -224,14 +226,14 @@ static void device_removed(struct ib_device *device, void *unused)
 	struct removal removal = { .device = device };
 
 	INIT_WORK_ONSTACK(&removal.work, detach_device);
-	queue_work(system_unbound_wq, &removal.work);
+	queue_work(system_dfl_wq, &removal.work);
 	flush_work(&removal.work);
 	destroy_work_on_stack(&removal.work);
 }
 
 /*
  * We must let go of a device before ib_uverbs does. Clients are removed latest
- * first, and using uverbs_uobject_put() makes ib_uverbs load before us.
+ * first, and the symbol in is_uverbs_file() makes ib_uverbs load before us.
  */
 static struct ib_client client = {
 	.name = "pinfold",

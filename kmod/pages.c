@@ -58,6 +58,7 @@ bool pinfold_pages_contain(const struct pinfold_pages *pages, u64 addr, u64 len)
 static void break_cow(unsigned long addr, unsigned long count)
 {
 	unsigned long end = addr + (count << PAGE_SHIFT), next;
+	const vm_flags_t copied = VM_READ | VM_MAYWRITE;
 	struct vm_area_struct *vma;
 	bool private;
 
@@ -65,7 +66,7 @@ static void break_cow(unsigned long addr, unsigned long count)
 		mmap_read_lock(current->mm);
 		vma = vma_lookup(current->mm, addr);
 		next = vma ? min(vma->vm_end, end) : end;
-		private = vma && vma->vm_flags & VM_READ && is_cow_mapping(vma->vm_flags);
+		private = vma && (vma->vm_flags & (copied | VM_SHARED)) == copied;
 		mmap_read_unlock(current->mm);
 		if (private)
 			get_user_pages_unlocked(addr, (next - addr) >> PAGE_SHIFT, NULL,

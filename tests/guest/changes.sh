@@ -12,7 +12,9 @@ restore() {
 	umount "$disk" || true
 }
 trap restore EXIT
-modprobe -a loop crc32c_generic ext4
+# The ext4 of older kernels needs this, but does not declare it.
+modprobe -q crc32c_generic || true
+modprobe -a loop ext4
 truncate -s 48M "$scratch/image"
 mkfs.ext4 -q -b "$(getconf PAGESIZE)" -O ^has_journal "$scratch/image"
 mkdir "$disk"

@@ -5,7 +5,7 @@
 
 KERNELS=(6.1 6.12)
 
-# In load order. Soft-RoCE needs crc32_generic, but does not declare it.
+# In load order. Soft-RoCE needs crc32_generic in kernels that have it, but does not declare it.
 BOOT_MODULES=(virtio_pci virtio_console 9pnet_virtio 9p overlay dummy crc32_generic ib_uverbs rdma_rxe)
 
 need_kernel_packages() {
@@ -49,12 +49,13 @@ extract_vmlinux() {
 
 # Packs busybox and BOOT_MODULES. Without their BTF and signatures, modules load much faster.
 make_initramfs() {
-	local release path name
+	local release path name modules=("${BOOT_MODULES[@]}")
 	release=$(<release)
 	depmod -b root "$release"
+	modinfo -b root -k "$release" crc32_generic &>/dev/null || read -ra modules <<<"${modules[*]/crc32_generic/}"
 	mkdir -p initramfs/{bin,modules}
 	cp /bin/busybox initramfs/bin/
-	modprobe -d "$PWD/root" -S "$release" -C /dev/null --show-depends -a "${BOOT_MODULES[@]}" |
+	modprobe -d "$PWD/root" -S "$release" -C /dev/null --show-depends -a "${modules[@]}" |
 		sed -n 's/^insmod \(.*[^ ]\) *$/\1/p' | awk '!seen[$0]++' >needed
 	while read -r path; do
 		name=$(basename "$path" .xz)
