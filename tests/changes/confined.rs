@@ -9,9 +9,9 @@ use pinfold::cli::selftest::{self, Options};
 use pinfold::{Access, Config, Domain, ErrorKind, Watch};
 
 use crate::filter;
-use crate::rig::{Rig, WATCHING, device_name, in_child, kernel_pinned, limit_memlock, map, must};
+use crate::rig::{Rig, WATCHING, device_name, in_child, limit_memlock, map, must};
 use crate::setting::change_capabilities;
-use crate::support::{Pages, acquire, open};
+use crate::support::{Pages, acquire, kernel_pinned, open};
 
 const MIB: usize = 1 << 20;
 

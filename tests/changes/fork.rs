@@ -3,8 +3,8 @@
 use pinfold::cli::selftest::Child;
 use pinfold::{Access, ErrorKind};
 
-use crate::rig::{ALL_WATCHES, Rig, WATCHING, in_child, kernel_pinned};
-use crate::support::{Books, Pages, acquire, eventually};
+use crate::rig::{ALL_WATCHES, Rig, WATCHING, in_child};
+use crate::support::{Books, Pages, acquire, eventually, kernel_pinned};
 
 isolated! {
     fn a_child_is_refused_and_harms_nothing(watch in ALL_WATCHES) {

@@ -81,18 +81,6 @@ pub fn in_child(work: impl FnOnce()) {
     child.unwrap().wait().expect("the child failed");
 }
 
-/// The kernel's count of the bytes that this process has pinned with devices.
-pub fn kernel_pinned() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
-    line.unwrap()
-        .trim_end_matches("kB")
-        .trim()
-        .parse::<usize>()
-        .unwrap()
-        << 10
-}
-
 /// Makes a call of libc's that must succeed.
 macro_rules! must {
     ($function:ident($($argument:expr),* $(,)?)) => {{

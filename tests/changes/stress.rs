@@ -5,9 +5,9 @@ use std::thread;
 use pinfold::cli::selftest::Key;
 
 use crate::filter;
-use crate::rig::{Rig, WATCHING, kernel_pinned, map, must};
+use crate::rig::{Rig, WATCHING, map, must};
 use crate::setting::{in_guest, module_in_guest};
-use crate::support::{eventually, open, page};
+use crate::support::{eventually, kernel_pinned, open, page};
 
 const THREADS: usize = 4;
 const PAGES: usize = 4;

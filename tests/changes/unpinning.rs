@@ -5,9 +5,9 @@ use std::time::Instant;
 use pinfold::Access;
 use pinfold::cli::selftest::{Device, Key};
 
-use crate::rig::{Rig, WATCHING, device_name, kernel_pinned, map, must};
+use crate::rig::{Rig, WATCHING, device_name, map, must};
 use crate::setting::{exempt_from_memlock, in_guest};
-use crate::support::{Books, Pages, acquire, eventually, open, page};
+use crate::support::{Books, Pages, acquire, eventually, kernel_pinned, open, page};
 
 /// Pages pinned on the whole machine, which counts the module's own pins too.
 fn pinned_anywhere() -> i64 {

@@ -30,7 +30,11 @@ report=$("$pinfold" doctor --strict) || fail "a sound node has findings: $report
 echo "$report"
 says '^ok +watch +module'
 says '^ok +nic +rxe3: port 1 is up .*the module registers'
-says '^note +odp +rxe0, rxe1, rxe2, rxe3: no on-demand paging'
+if pages_on_demand; then
+	says '^ok +odp +rxe0, rxe1, rxe2, rxe3: on-demand paging of ranges'
+else
+	says '^note +odp +rxe0, rxe1, rxe2, rxe3: no on-demand paging'
+fi
 
 uverbs=/dev/infiniband/$(basename "$(dirname "$(grep -lx rxe1 /sys/class/infiniband_verbs/*/ibdev)")")
 chmod 600 /dev/pinfold "$uverbs"

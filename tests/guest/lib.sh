@@ -7,6 +7,7 @@
 #   cargo_test TARGET [ARG...]     runs a test binary (TARGET pinfold: the library's unit tests)
 #   as_user COMMAND...             runs a program or a function unprivileged
 #   load_module [PARAM=VALUE...], unload_module, add_nics
+#   pages_on_demand                whether this kernel's Soft-RoCE can
 #   fail MESSAGE
 set -euo pipefail
 # shellcheck source=tools/lib/guest.sh
@@ -19,6 +20,8 @@ fail() {
 	echo "FAILED: $*" >&2
 	exit 1
 }
+
+pages_on_demand() { [[ $(ibv_devinfo -v -d rxe0) == *ODP_SUPPORT* ]]; }
 
 cargo_test() {
 	[ -x "$TEST_BINARIES/$1" ] || fail "no test binary named $1 was built"

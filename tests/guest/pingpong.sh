@@ -18,10 +18,16 @@ pingpong "${small[@]}" >"$out/module"
 expect module "$cached"' and all(.client, .server; .watch == "module" and .nics[0].path == "module"
 	and .kernel_registrations == .registrations)'
 
-pingpong --nics rxe1,rxe3 --sizes 4K --rounds 4 --odp prefer | tee "$out/table"
-grep -q 'using the cache, since rxe1 has no on-demand paging' "$out/table"
-! pingpong --odp require 2>"$out/refusal" || fail "Soft-RoCE cannot page on demand"
-grep -q 'rxe0 has no on-demand paging' "$out/refusal"
+if pages_on_demand; then
+	pingpong "${small[@]}" --odp require >"$out/odp"
+	expect odp 'all(.rows[]; .cached.hits + .cached.misses == 0)
+		and all(.client, .server; .remaps_at_same_address > 0 and .nics[0].path == "on-demand")'
+else
+	pingpong --nics rxe1,rxe3 --sizes 4K --rounds 4 --odp prefer | tee "$out/table"
+	grep -q 'using the cache, since rxe1 has no on-demand paging' "$out/table"
+	! pingpong --odp require 2>"$out/refusal" || fail "Soft-RoCE cannot page on demand"
+	grep -q 'rxe0 has no on-demand paging' "$out/refusal"
+fi
 
 pingpong --listen --nics rxe0,rxe2,rxe3 --json --timeout 60 >"$out/server" &
 pingpong --connect 127.0.0.1 --nics rxe0,rxe2,rxe3 --sizes 4K --rounds 3 --json >"$out/client"

@@ -4,7 +4,13 @@
 
 as_user cargo_test pinfold --ignored rma::queue nic::verbs
 unshare --pid --fork "$(readlink "$TEST_BINARIES/pinfold")" --ignored nic::verbs::identity
-as_user cargo_test verbs --ignored loopback:: soft_roce
+as_user cargo_test verbs --ignored loopback:: soft_roce --skip odp::
+if pages_on_demand; then
+	as_user cargo_test verbs --ignored --test-threads 1 odp::soft_roce_with_it
+else
+	echo "on-demand keys: skipped: this kernel's Soft-RoCE has no on-demand paging"
+	as_user cargo_test verbs --ignored odp::soft_roce_without_it
+fi
 
 # The cgroup stands for a NIC with few keys.
 limit_keys() { echo "rxe0 hca_object=$1" >/sys/fs/cgroup/job/rdma.max; }

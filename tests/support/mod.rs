@@ -53,3 +53,15 @@ pub fn eventually(what: &str, mut is_done: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
+
+/// The kernel's count of the bytes that this process has pinned with devices.
+pub fn kernel_pinned() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
+    line.unwrap()
+        .trim_end_matches("kB")
+        .trim()
+        .parse::<usize>()
+        .unwrap()
+        << 10
+}

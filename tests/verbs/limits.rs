@@ -7,28 +7,19 @@ use pinfold::{Config, ErrorKind};
 use crate::double::on_double;
 use crate::nics::guest_rig;
 use crate::rig::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused};
-
-/// The bytes that verbs has charged to `RLIMIT_MEMLOCK`.
-fn charged() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmPin:"))
-        .unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-}
+use crate::support::kernel_pinned;
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn memlock_is_charged_once_for_each_nic() {
     let (mut rig, memory) = (guest_rig(), Memory::new(2 * MIB + MIB / 2));
-    let before = charged();
+    let before = kernel_pinned();
     let lease = memory.acquire(&rig.domain, rig.nics[0], REMOTE).unwrap();
     for k in 1..=3 {
         let rkey = lease.keys_for(rig.nics[k - 1]).unwrap().rkey;
         rig.prove(k - 1, &memory, rkey);
         let stats = rig.domain.stats();
-        assert_eq!(charged() - before, k * memory.len);
+        assert_eq!(kernel_pinned() - before, k * memory.len);
         assert_eq!(
             [stats.registered_bytes, stats.pinned_bytes],
             [k * memory.len, memory.len].map(|bytes| bytes as u64)
@@ -38,21 +29,21 @@ fn memlock_is_charged_once_for_each_nic() {
     rig.prove(0, &memory, lease.keys().rkey);
     drop(lease);
     rig.domain.flush().unwrap();
-    assert_eq!(charged(), before);
+    assert_eq!(kernel_pinned(), before);
 }
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn memlock_keeps_headroom_however_many_nics_are_used() {
     let mut rig = guest_rig();
-    let before = charged();
+    let before = kernel_pinned();
     let buffers: Vec<_> = (0..8).map(|_| Memory::new(MIB / 2)).collect();
     for memory in &buffers {
         for nic in 0..4 {
             let lease = memory.acquire(&rig.domain, rig.nics[nic], REMOTE).unwrap();
             rig.prove(nic, memory, lease.keys().rkey);
         }
-        assert!(charged() - before <= 4 * MIB);
+        assert!(kernel_pinned() - before <= 4 * MIB);
     }
     assert_eq!(rig.domain.stats().evictions, 6);
     let own = Memory::new(3 * MIB);

@@ -1,4 +1,4 @@
-//! On-demand paging. Soft-RoCE has none, so it shows only refusal and fallback.
+//! On-demand paging: on the double, and on Soft-RoCE, which has it for ranges in newer kernels.
 
 use std::ptr;
 
@@ -9,7 +9,8 @@ use pinfold::{
 };
 
 use crate::double::{count, on_double};
-use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
+use crate::rig::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused, pattern};
+use crate::support::kernel_pinned;
 
 const CAPABLE: &str = "full,odp=3,rc=0x3f,ud=1,prefetch=1";
 
@@ -300,7 +301,7 @@ fn prefetch_reaches_the_nic_in_parts_that_fit() {
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
-fn soft_roce_refuses_and_prefer_uses_the_cache() {
+fn soft_roce_without_it_refuses_and_prefer_uses_the_cache() {
     let (mut rig, memory) = (Rig::new(&Config::default()), Memory::new(PAGES));
     assert!(!rig.domain.odp_capabilities(rig.nics[0]).unwrap().ranges);
     for scope in [OdpScope::Range, OdpScope::ExposeWholeAddressSpace] {
@@ -316,4 +317,45 @@ fn soft_roce_refuses_and_prefer_uses_the_cache() {
         }
     }
     assert_eq!((rig.domain.stats().misses, rig.domain.stats().hits), (2, 2));
+}
+
+#[test]
+#[ignore = "skipped: needs a guest whose Soft-RoCE pages on demand (tools/source-kernel)"]
+fn soft_roce_with_it_pins_nothing_and_follows_the_mapping() {
+    // More than the guest's memlock limit.
+    let (mut rig, memory) = (Rig::new(&Config::default()), Memory::new(64 * MIB));
+    let before = kernel_pinned();
+    let lease = acquire(&rig, 0, &memory, REMOTE, OdpOptions::default()).unwrap();
+    let keys = lease.keys();
+    for seed in 0..3 {
+        rig.prove(0, &memory, keys.rkey);
+        assert_eq!(kernel_pinned(), before);
+        memory.remap();
+        let bytes = pattern(seed, PAGES);
+        // SAFETY: the mapping is longer than that, and nothing borrows it.
+        unsafe { memory.as_ptr().copy_from(bytes.as_ptr(), PAGES) };
+        let sent = rig.wires[0].read_with_lkey(memory.addr, PAGES, keys.lkey);
+        assert!(sent.unwrap() == bytes, "the key reads the old pages");
+    }
+    let past_the_end = rig.wires[0].read_with_rkey(memory.addr + memory.len, 1, keys.rkey);
+    assert!(past_the_end.is_err());
+    drop(lease);
+    assert!(
+        rig.wires[0]
+            .read_with_rkey(memory.addr, 1, keys.rkey)
+            .is_err()
+    );
+    assert_eq!(rig.domain.stats().misses, 0);
+}
+
+#[test]
+#[ignore = "skipped: needs a guest whose Soft-RoCE pages on demand (tools/source-kernel)"]
+fn soft_roce_with_it_still_lacks_the_whole_address_space() {
+    let (mut rig, memory) = (Rig::new(&Config::default()), Memory::new(PAGES));
+    let whole = OdpOptions::default().scope(OdpScope::ExposeWholeAddressSpace);
+    let required = acquire(&rig, 0, &memory, REMOTE, whole);
+    assert_refused(required, libc::EOPNOTSUPP, "of the whole address space");
+    let pinned = acquire(&rig, 0, &memory, REMOTE, whole.policy(OdpPolicy::Prefer)).unwrap();
+    assert!(pinned.fallback().is_some());
+    rig.prove(0, &memory, pinned.keys().rkey);
 }
