@@ -10,6 +10,8 @@ echo "--- install"
 rm -f /var/lib/man-db/auto-update
 dpkg -i "$debians"/dkms_*.deb "$ours"/*.deb
 dkms status -m pinfold | grep "$(uname -r).*installed"
+modinfo -F signer pinfold | grep DKMS
+[ -f /var/lib/dkms/mok.pub ] || fail "the key for Secure Boot is not where docs/install.md says"
 [ -c /dev/pinfold ] || fail "installing did not load the module"
 
 echo "--- load as at boot, ib_uverbs included"
