@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::nic::verbs::{OdpMr, Pd};
 use crate::{Access, Domain, Error, ErrorKind, Keys, Lease, Result};
 
-/// Keys that page on demand, or under [`OdpPolicy::Prefer`] an ordinary lease in their place.
+/// Keys that page on demand, or under [`Prefer`](crate::OdpPolicy::Prefer) an ordinary lease.
 #[must_use = "the keys may stop working once the lease is dropped"]
 pub struct OdpLease {
     pub(super) keys: Keys,
