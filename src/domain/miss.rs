@@ -30,7 +30,9 @@ impl Inner {
             let plan = self.plan(ask)?;
             let mut cache = self.lock();
             let found = loop {
-                let found = may_reuse.then(|| self.find(&cache, ask)).flatten();
+                let found = may_reuse
+                    .then(|| self.find(&cache, ask, plan.longest))
+                    .flatten();
                 if found.is_none_or(|id| cache.phase(id) == Phase::Live) {
                     break found;
                 }
@@ -51,9 +53,8 @@ impl Inner {
     }
 
     /// The region that is nearest to serving a request.
-    fn find(&self, cache: &Locked<'_>, ask: &Ask) -> Option<RegionId> {
+    fn find(&self, cache: &Locked<'_>, ask: &Ask, longest: usize) -> Option<RegionId> {
         let nic = ask.wanted.nic;
-        let longest = self.nics.get(nic).ok()?.max_len;
         let score = |id, record: &Record| match cache.phase(id) {
             Phase::Live if record.grant(nic).is_some() => Some(2),
             Phase::Live => (cache.range(id).len() <= longest).then_some(1),
