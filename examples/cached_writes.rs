@@ -23,7 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (mut buffer, mut written) = (vec![0; LEN], vec![0; LEN]);
     for round in 1..=100 {
         buffer.fill(round);
-        let lease = domain.acquire(nic, &buffer[..])?;
+        let lease = domain.acquire_slice(nic, &buffer)?;
         let index = lease.keys().lkey as u16;
         let write = WriteFixed::new(Fd(file.as_raw_fd()), buffer.as_ptr(), LEN as u32, index);
         // SAFETY: the buffer, the lease and the file last until the write completes.

@@ -92,6 +92,12 @@ impl Error {
         Self::new(ErrorKind::System, errno_of(&error.into()), cause)
     }
 
+    /// For the use, in a forked child, of a domain or of something made from one.
+    pub(crate) fn inherited(what: &str) -> Self {
+        let cause = format!("this {what} was inherited through fork");
+        Self::new(ErrorKind::Forked, libc::EPERM, cause).remedy("open a new domain in the child")
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.0.kind = kind;
         self

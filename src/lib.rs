@@ -10,7 +10,7 @@
 //! let nic = domain.add_device("mlx5_0", &NicOptions::default())?;
 //!
 //! let mut buffer = vec![0u8; 1 << 20];
-//! let lease = domain.acquire_mut(nic, &mut buffer[..])?;
+//! let lease = domain.acquire_slice_mut(nic, &mut buffer)?;
 //! println!("post a receive with lkey {:#x}", lease.keys().lkey);
 //! drop(lease); // once it has completed
 //! # Ok::<(), pinfold::Error>(())
@@ -27,11 +27,13 @@
 //! | put and get between processes | [`rma`] |
 
 mod cache;
+mod callback;
 mod capi;
 // The command's code, and the probes that the tests share with it. Not part of the API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+mod descriptor;
 mod domain;
 mod error;
 pub mod hmem;
@@ -42,8 +44,9 @@ mod spelling;
 mod sys;
 mod watch;
 
+pub use descriptor::{Descriptor, DescriptorTable, RemoteAddress};
+pub use domain::rdma_devices;
 pub use domain::{Config, DeadKey, Domain, Lease, Nic, PreregisterOptions, Preregistered, Stats};
-pub use domain::{Descriptor, DescriptorTable, RemoteAddress, rdma_devices};
 pub use domain::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};
 pub use error::{Error, ErrorKind, Result};
 pub use nic::verbs::{

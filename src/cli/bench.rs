@@ -128,7 +128,7 @@ impl Rig {
         let (memory, start) = (touched(HIT_SIZE)?, Barrier::new(threads));
         let once = || {
             self.domain
-                .acquire(self.nic, black_box(&memory[..]))
+                .acquire_slice(self.nic, black_box(&memory[..]))
                 .map(|lease| black_box(lease.keys()))
         };
         once()?;
@@ -162,7 +162,8 @@ impl Rig {
         );
         let [cached, bare] = medians(|| {
             self.domain.flush()?;
-            let (cached, _) = seconds_for(|| self.domain.acquire_mut(self.nic, &mut memory[..]))?;
+            let (cached, _) =
+                seconds_for(|| self.domain.acquire_slice_mut(self.nic, &mut memory[..]))?;
             self.domain.flush()?;
             // SAFETY: the memory is ours, gets no remote right, and is deregistered once.
             let bare = unsafe {

@@ -86,7 +86,24 @@ impl Inner {
 }
 
 impl Domain {
-    /// Leases keys with which a NIC can read `memory`, as for a send.
+    /// Leases keys with which a NIC can read the items of `memory`, as for a send.
+    #[inline]
+    pub fn acquire_slice<T>(&self, nic: Nic, memory: &[T]) -> Result<Lease> {
+        let (addr, len) = (memory.as_ptr().cast(), size_of_val(memory));
+        // SAFETY: no remote right is asked for.
+        unsafe { self.acquire_raw(nic, addr, len, Access::LOCAL_READ) }
+    }
+
+    /// Leases keys with which a NIC can read and write the items of `memory`, as for a receive.
+    #[inline]
+    pub fn acquire_slice_mut<T>(&self, nic: Nic, memory: &mut [T]) -> Result<Lease> {
+        let (addr, len) = (memory.as_mut_ptr().cast(), size_of_val(memory));
+        // SAFETY: no remote right is asked for.
+        unsafe { self.acquire_raw(nic, addr, len, Access::LOCAL_WRITE) }
+    }
+
+    /// Leases keys with which a NIC can read the value itself, and nothing that it points at.
+    #[deprecated = "given a `&Vec` or a `&Box` it leases the pointer, not the items: use `acquire_slice`"]
     #[inline]
     pub fn acquire<T: ?Sized>(&self, nic: Nic, memory: &T) -> Result<Lease> {
         let addr = ptr::from_ref(memory).cast();
@@ -94,12 +111,39 @@ impl Domain {
         unsafe { self.acquire_raw(nic, addr, size_of_val(memory), Access::LOCAL_READ) }
     }
 
-    /// Leases keys with which a NIC can read and write `memory`, as for a receive.
+    /// As [`acquire`](Self::acquire), for a NIC that also writes.
+    #[deprecated = "given a `&mut Vec` or a `&mut Box` it leases the pointer, not the items: use `acquire_slice_mut`"]
     #[inline]
     pub fn acquire_mut<T: ?Sized>(&self, nic: Nic, memory: &mut T) -> Result<Lease> {
         let len = size_of_val(memory);
         // SAFETY: no remote right is asked for.
         unsafe { self.acquire_raw(nic, ptr::from_mut(memory).cast(), len, Access::LOCAL_WRITE) }
+    }
+
+    /// As `acquire_raw`, for a safe call that moves bytes through the keys: they never rest on a
+    /// promise that safe code can break, such as that of the `manual` watch.
+    ///
+    /// # Safety
+    /// As for `acquire_raw`.
+    pub(crate) unsafe fn acquire_verified(
+        &self,
+        nic: Nic,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease> {
+        let trusts_caller = match self.watch() {
+            crate::Watch::Manual => true,
+            crate::Watch::Uffd => !self.inner.settings.uffd_probe,
+            _ => false,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match trusts_caller {
+                true => self.acquire_exact(nic, addr, len, access),
+                false => self.acquire_raw(nic, addr, len, access),
+            }
+        }
     }
 
     /// Leases keys for any range of host or device memory, with any rights.

@@ -1,36 +1,12 @@
 //! Running the caller's code: its registrars, and its listeners for the death of keys.
 
-use std::cell::Cell;
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
 use super::Nic;
 use super::record::Grant;
-use crate::{Error, ErrorKind, Keys, Result};
-
-thread_local! {
-    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether a registrar has called back in. This thread must then not wait for its own work.
-pub(super) fn in_callback() -> bool {
-    IN_CALLBACK.get()
-}
-
-/// Runs the caller's code. A panic in it must not strand a region half made or half destroyed.
-pub(super) fn call_out<R>(callback: impl FnOnce() -> Result<R>) -> Result<R> {
-    let outer = IN_CALLBACK.replace(true);
-    let result = catch_unwind(AssertUnwindSafe(callback));
-    IN_CALLBACK.set(outer);
-    result.unwrap_or_else(|_| {
-        Err(Error::new(
-            ErrorKind::System,
-            libc::EIO,
-            "a callback panicked",
-        ))
-    })
-}
+use crate::Keys;
+use crate::callback::call_out;
 
 /// A key that is about to stop working.
 #[derive(Clone, Debug)]

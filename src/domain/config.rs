@@ -50,6 +50,7 @@ pub struct Config {
 
 /// A [`Config`] with nothing left open.
 pub(crate) struct Resolved {
+    pub(crate) given: Config,
     pub(crate) watch: Watch,
     pub(crate) limits: Usage,
     pub(crate) kernel_registration: bool,
@@ -67,6 +68,11 @@ impl Config {
         // The other half is left for what the process registers without this domain.
         let half_of_memlock = || memlock::limit().map(|limit| limit / 2);
         Ok(Resolved {
+            given: Self {
+                bounce_threshold: self.bounce_threshold.or(environment.bounce_threshold),
+                peer_timeout: self.peer_timeout.or(environment.peer_timeout),
+                ..self.clone()
+            },
             watch: self.watch.or(environment.watch).unwrap_or(Watch::Auto),
             limits: Usage {
                 regions: self

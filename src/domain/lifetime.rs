@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::{io, ptr, thread};
 
 use super::board::Board;
-use super::callback::in_callback;
 use super::inner::{Inner, Locked, RECHECK};
 use super::process::PROCESS;
 use super::{Config, summary};
 use crate::cache::Cache;
+use crate::callback::in_callback;
 use crate::nic::verbs::Pd;
 use crate::sys::fork::Generation;
 use crate::sys::membarrier;

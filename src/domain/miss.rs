@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::callback::in_callback;
 use super::inner::Locked;
 use super::plan::{Ask, Purpose};
 use super::record::Record;
 use super::{Inner, Lease};
 use crate::cache::{Phase, RegionId};
+use crate::callback::in_callback;
 use crate::{Keys, Result};
 
 impl Inner {

@@ -7,7 +7,6 @@ mod acquire;
 pub(crate) mod board;
 mod callback;
 mod config;
-mod descriptor;
 mod discovery;
 mod dmabuf;
 mod explain;
@@ -39,7 +38,6 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 pub use self::callback::DeadKey;
 pub use self::config::Config;
-pub use self::descriptor::{Descriptor, DescriptorTable, RemoteAddress};
 pub use self::discovery::rdma_devices;
 pub(crate) use self::explain::fault_in;
 pub(crate) use self::inner::Inner;
@@ -61,7 +59,7 @@ use crate::{Error, Result, Watch};
 /// let nic = domain.add_io_uring(&ring, 64)?;
 ///
 /// let mut buffer = vec![0u8; 1 << 16];
-/// let lease = domain.acquire_mut(nic, &mut buffer[..])?;
+/// let lease = domain.acquire_slice_mut(nic, &mut buffer)?;
 /// println!("fixed buffer {}", lease.keys().lkey);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
@@ -158,6 +156,11 @@ impl Domain {
 
     pub(crate) fn settings(&self) -> &config::Resolved {
         &self.inner.settings
+    }
+
+    /// The caller's settings, over the environment's.
+    pub(crate) fn config(&self) -> &Config {
+        &self.inner.settings.given
     }
 
     /// Gives up the handle as a pointer, for the C ABI.

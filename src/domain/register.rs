@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::errno::Errno;
 
 use super::Inner;
-use super::callback::call_out;
 use super::explain::stale;
 use super::lease::Hold;
 use super::nics::Attached;
 use super::record::{Backing, Grant, Guard};
+use crate::callback::call_out;
 use crate::hmem::Kind;
 use crate::hmem::cacheable::DeviceRange;
 use crate::sys::module::RELAXED_ORDERING;

@@ -2,10 +2,10 @@
 
 use std::ptr;
 
-use super::callback::in_callback;
 use super::inner::RECHECK;
 use super::{Inner, process};
 use crate::cache::Usage;
+use crate::callback::in_callback;
 use crate::sys::memlock;
 use crate::{Error, Result};
 

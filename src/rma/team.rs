@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -222,7 +222,7 @@ impl Team {
             .remedy(format!("the last is {}", self.size() - 1)))
     }
 
-    pub(super) fn engine(&self) -> Result<MutexGuard<'_, Engine>> {
+    pub(super) fn engine(&self) -> Result<crate::sys::sync::Guard<'_, Engine>> {
         self.0.domain.check_usable().map(|()| lock(&self.0.engine))
     }
 

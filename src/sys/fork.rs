@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Mutex, MutexGuard};
 
 use super::platform::Table;
-use super::sync::lock;
+use super::sync::{Guard, lock};
 
 /// Differs between a process and each of its descendants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,7 @@ impl<T: Default + Send + Sync> PerProcess<T> {
 }
 
 impl<T: Default + Send> PerProcess<Mutex<T>> {
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
         lock(self.get())
     }
 }

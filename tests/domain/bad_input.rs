@@ -70,7 +70,7 @@ fn an_empty_range_succeeds_and_pins_nothing() {
         Books::default().add_to(&domain),
     );
     for lease in [
-        domain.acquire(nic, &[0u8; 0]),
+        domain.acquire_slice(nic, &[0u8; 0]),
         acquire(&domain, nic, 0..0, Access::all()),
     ] {
         let lease = lease.unwrap();
@@ -86,10 +86,13 @@ fn an_empty_range_succeeds_and_pins_nothing() {
 fn a_closed_domain_says_so() {
     let domain = open("watch=manual");
     let (_, nic) = Books::default().add_to(&domain);
-    drop(domain.acquire(nic, &1u8).unwrap());
+    drop(domain.acquire_slice(nic, &[1u8]).unwrap());
     let clone = domain.clone();
     assert_eq!(domain.close().unwrap_err().kind(), ErrorKind::Busy);
     drop(clone);
     domain.close().unwrap();
-    assert_eq!(domain.acquire(nic, &1u8).unwrap_err().errno(), libc::EBADF);
+    assert_eq!(
+        domain.acquire_slice(nic, &[1u8]).unwrap_err().errno(),
+        libc::EBADF
+    );
 }

@@ -2,7 +2,7 @@
 //! that one which is gone is an error rather than a dangling pointer.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{RwLock, RwLockReadGuard};
+use std::sync::RwLock;
 
 use crate::rma::{Memory, Segment};
 use crate::space::{Bytes, Slot};
@@ -44,7 +44,7 @@ impl Thing {
     }
 }
 
-pub(super) fn read() -> RwLockReadGuard<'static, Held> {
+pub(super) fn read() -> crate::sys::sync::ReadGuard<'static, Held> {
     read_lock(HELD.get())
 }
 

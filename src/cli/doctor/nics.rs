@@ -95,7 +95,7 @@ fn unreachable(name: &str, container: Container, refusal: Option<String>) -> Fin
 fn opened(domain: &Domain, nic: Nic, container: Container) -> Result<Finding> {
     let info = domain.nic_info(nic)?;
     let name = &info.name;
-    match domain.acquire_mut(nic, &mut *Box::new(0u8)) {
+    match domain.acquire_slice_mut(nic, &mut *Box::new([0u8])) {
         Err(error) if error.kind() == ErrorKind::Limit => {
             let text = format!("{name} cannot register one page: {error}");
             return Ok(Finding::fail(

@@ -88,7 +88,7 @@ impl Preregistered {
         // Only a forked child finds pieces missing.
         match descriptor.is_consistent() {
             true => Ok(descriptor),
-            false => Err(super::inner::inherited("region")),
+            false => Err(Error::inherited("region")),
         }
     }
 }
