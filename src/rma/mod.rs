@@ -45,6 +45,7 @@ mod publish;
 pub(crate) mod queue;
 mod remote;
 mod segment;
+mod settings;
 mod stats;
 mod team;
 mod transfer;

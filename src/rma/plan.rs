@@ -3,6 +3,7 @@
 use super::batch::Block;
 use super::engine::{Leg, Path};
 use super::remote::destroyed;
+use super::settings::Settings;
 use super::{Batch, Endpoint, NicSet};
 use crate::space::cannot_be_registered;
 use crate::{Access, Domain, Error, ErrorKind, Result};
@@ -107,7 +108,7 @@ fn path(domain: &Domain, block: &Block, nics: NicSet) -> Result<Path> {
             return Ok(Path::Slot);
         }
     }
-    if bytes.len as u64 <= domain.settings().bounce_threshold {
+    if bytes.len as u64 <= Settings::resolve(domain.config()).bounce_threshold {
         return Ok(Path::Bounced);
     }
     lease(domain, block, nics).or_else(|error| {

@@ -25,6 +25,7 @@ use self::pool::Pool;
 use self::rail::{Rail, open_rails};
 use super::queue::Address;
 use super::segment::Gate;
+use super::settings::Settings;
 use super::team::never_published;
 use super::wire::garbled;
 use super::{NicSet, TeamOptions, TeamStats};
@@ -76,7 +77,7 @@ impl Engine {
             jobs_made: 0,
             max_jobs: options.max_transfers,
             stirred: false,
-            timeout: domain.settings().peer_timeout,
+            timeout: Settings::resolve(domain.config()).peer_timeout,
             next_tick: Instant::now(),
             pool,
             stats: TeamStats::default(),
