@@ -2,7 +2,7 @@
 OUT := $(LIB)/c
 CFLAGS := -std=gnu11 -D_GNU_SOURCE -O1 -g -Wall -Wextra -Werror -pthread -I../../uapi
 LDLIBS := -L$(LIB) -Wl,-rpath,$(LIB) -lpinfold -ldl
-HEADERS := check.h ring.h ../../uapi/pinfold.h Makefile
+HEADERS := check.h ring.h ../../uapi/pinfold.h $(wildcard ../../uapi/pinfold/*.h) Makefile
 CONTRACT := contract.c bad_input.c books.c books.h $(HEADERS)
 CHURN := churn.c ring.c $(HEADERS)
 UCX = $(shell ../../tools/ucx)
