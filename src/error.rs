@@ -79,16 +79,17 @@ impl Error {
     }
 
     /// What failed, without the `errno` and the remedy.
-    #[cfg(feature = "cli")]
-    pub(crate) fn cause(&self) -> &str {
+    pub fn cause(&self) -> &str {
         &self.0.cause
     }
 
-    pub(crate) fn invalid(cause: impl fmt::Display) -> Self {
+    /// Makes an [`ErrorKind::InvalidInput`] with `EINVAL`.
+    pub fn invalid(cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::InvalidInput, libc::EINVAL, cause)
     }
 
-    pub(crate) fn system(error: impl Into<io::Error>, cause: impl fmt::Display) -> Self {
+    /// Makes an [`ErrorKind::System`] with the `errno` of `error`, or `EIO` if it has none.
+    pub fn system(error: impl Into<io::Error>, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::System, errno_of(&error.into()), cause)
     }
 

@@ -26,13 +26,12 @@
 //! | allocate registered memory | [`space`] |
 //! | put and get between processes | [`rma`] |
 
+// `spelling` and `sys::verbs` are also compiled into the command, and name the public API as it does.
+extern crate self as pinfold;
+
 mod cache;
 mod callback;
 mod capi;
-// The command's code, and the probes that the tests share with it. Not part of the API.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 mod descriptor;
 mod domain;
 mod error;

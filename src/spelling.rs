@@ -1,8 +1,10 @@
 //! Values as people type them. Text arrives trimmed and in lower case; an error is the remedy.
+//!
+//! The command compiles this file too, so that its flags are read as the settings are.
 
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, Result};
+use pinfold::{Error, ErrorKind, Result};
 
 /// The candidate most like `text`, and how many edits away it is.
 pub(crate) fn nearest<'a>(

@@ -65,7 +65,8 @@ impl Config {
         }
     }
 
-    pub(crate) fn from_environment() -> Result<Self> {
+    /// What the `PINFOLD_*` variables set. A wrong value or a mistyped name is an error.
+    pub fn from_environment() -> Result<Self> {
         let mut config = Self::default();
         for (name, value) in variables() {
             let name = name.to_string_lossy();

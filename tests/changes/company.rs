@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use pinfold::Access;
-use pinfold::cli::selftest::ForeignUffd;
 
+use crate::kit::selftest::ForeignUffd;
 use crate::rig::{READ_WRITE, Rig, WATCHING, in_child, must};
 use crate::support::{Books, Pages, acquire, open, page};
 

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getegid, geteuid};
-use pinfold::cli::selftest::{self, Options};
 use pinfold::{Access, Config, Domain, ErrorKind, Watch};
 
 use crate::filter;
+use crate::kit::selftest::{self, Options};
 use crate::rig::{Rig, WATCHING, device_name, in_child, limit_memlock, map, must};
 use crate::setting::change_capabilities;
 use crate::support::{Pages, acquire, kernel_pinned, open};

@@ -1,8 +1,8 @@
 //! Faults that users of other caches met. Those that involve an allocator are in `programs`.
 
-use pinfold::cli::selftest::Key;
 use pinfold::{Access, ErrorKind};
 
+use crate::kit::selftest::Key;
 use crate::rig::{ALL_WATCHES, READ_WRITE, Rig, WATCHING, must};
 use crate::setting::in_guest;
 use crate::support::{Books, Pages, acquire, page};

@@ -1,8 +1,8 @@
 //! A forked child touches nothing of its parent's.
 
-use pinfold::cli::selftest::Child;
 use pinfold::{Access, ErrorKind};
 
+use crate::kit::selftest::Child;
 use crate::rig::{ALL_WATCHES, Rig, WATCHING, in_child};
 use crate::support::{Books, Pages, acquire, eventually, kernel_pinned};
 

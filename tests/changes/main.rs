@@ -9,6 +9,8 @@ mod faults;
 mod filter;
 mod fork;
 mod hits;
+#[path = "../../src/bin/pinfold/kit/mod.rs"]
+mod kit;
 mod programs;
 mod rig;
 mod stress;

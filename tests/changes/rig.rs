@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use pinfold::cli::selftest::{Child, Device, Key};
 use pinfold::{Access, Domain, Lease, Nic};
 
+use crate::kit::selftest::{Child, Device, Key};
 use crate::setting::in_guest;
 use crate::support::{acquire, open};
 

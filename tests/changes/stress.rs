@@ -2,9 +2,8 @@
 
 use std::thread;
 
-use pinfold::cli::selftest::Key;
-
 use crate::filter;
+use crate::kit::selftest::Key;
 use crate::rig::{Rig, WATCHING, map, must};
 use crate::setting::{in_guest, module_in_guest};
 use crate::support::{eventually, kernel_pinned, open, page};

@@ -1,8 +1,8 @@
 //! The table of memory changes, under every watch.
 
-use pinfold::cli::selftest::{self, Effect, Options, Report, Row, Verdict};
 use pinfold::{Config, Watch};
 
+use crate::kit::selftest::{self, Effect, Options, Report, Row, Verdict};
 use crate::setting::{in_guest, kernel_is_before, module_in_guest};
 
 const WATCHES: [&str; 6] = [

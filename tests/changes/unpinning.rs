@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use pinfold::Access;
-use pinfold::cli::selftest::{Device, Key};
 
+use crate::kit::selftest::{Device, Key};
 use crate::rig::{Rig, WATCHING, device_name, map, must};
 use crate::setting::{exempt_from_memlock, in_guest};
 use crate::support::{Books, Pages, acquire, eventually, kernel_pinned, open, page};

@@ -1,10 +1,10 @@
 //! Running out of locked memory, and of keys. The guest's tests count the whole process's pins, so
 //! they run one at a time, unprivileged, under the default limit of 8 MiB.
 
-use pinfold::cli::loopback::Device;
-use pinfold::{Config, ErrorKind};
+use pinfold::{Access, Config, ErrorKind};
 
 use crate::double::on_double;
+use crate::kit::loopback::Device;
 use crate::nics::guest_rig;
 use crate::rig::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused};
 use crate::support::kernel_pinned;
@@ -51,7 +51,7 @@ fn memlock_keeps_headroom_however_many_nics_are_used() {
     unsafe {
         Device::open("rxe0")
             .unwrap()
-            .register(own.addr, own.len, REMOTE)
+            .register(own.addr, own.len, REMOTE | Access::LOCAL_WRITE)
     }
     .unwrap();
 }

@@ -1,8 +1,8 @@
 //! The probe that other tests prove keys with.
 
 use pinfold::Access;
-use pinfold::cli::loopback::Device;
 
+use crate::kit::loopback::Device;
 use crate::rig::{Memory, pattern};
 
 #[test]

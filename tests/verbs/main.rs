@@ -4,6 +4,8 @@ mod c_abi;
 mod discovery;
 mod dmabuf;
 mod double;
+#[path = "../../src/bin/pinfold/kit/mod.rs"]
+mod kit;
 mod limits;
 mod loopback;
 mod nics;

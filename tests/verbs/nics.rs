@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use pinfold::cli::loopback::{Device, Loopback};
 use pinfold::{Config, Descriptor, DescriptorTable, NicOptions, PreregisterOptions, Watch};
 
 use crate::double::on_double;
+use crate::kit::loopback::{Device, Loopback};
 use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
 use crate::support::eventually;
 

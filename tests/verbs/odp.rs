@@ -2,13 +2,13 @@
 
 use std::ptr;
 
-use pinfold::cli::loopback::Device;
 use pinfold::{
     Access, Config, Domain, Nic, NicOptions, OdpLease, OdpOperations, OdpOptions, OdpPolicy,
     OdpScope, Prefetch, Result, Transport,
 };
 
 use crate::double::{count, on_double};
+use crate::kit::loopback::Device;
 use crate::rig::{MIB, Memory, PAGES, REMOTE, Rig, assert_refused, pattern};
 use crate::support::kernel_pinned;
 

@@ -5,8 +5,9 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pinfold::cli::loopback::Loopback;
 use pinfold::{Access, Config, Domain, Lease, Nic, NicOptions, Result, Watch};
+
+use crate::kit::loopback::Loopback;
 
 pub use crate::support::pattern;
 

@@ -38,9 +38,9 @@ impl Pd {
         let device_index = u32::try_from(index).map_err(|_| unknown(libc::EOPNOTSUPP))?;
         // iWARP has no datagrams, and EFA no connections.
         let pdn = self
-            .number(device_index, IBV_QPT_RC, IBV_QP_ACCESS_FLAGS)
+            .pd_number(device_index, IBV_QPT_RC, IBV_QP_ACCESS_FLAGS)
             .or_else(|first| {
-                self.number(device_index, IBV_QPT_UD, IBV_QP_QKEY)
+                self.pd_number(device_index, IBV_QPT_UD, IBV_QP_QKEY)
                     .or(Err(first))
             })
             .map_err(|error| unknown(errno_of(&error)))?;
@@ -55,7 +55,7 @@ impl Pd {
     /// Netlink lists protection domains without their handles, so a list cannot tell two of one
     /// process apart. It does name the domain of a queue pair, whose number is unique on the
     /// device: so make one for a moment. No process id is compared, and namespaces do not matter.
-    fn number(
+    fn pd_number(
         &self,
         device_index: u32,
         transport: ibv_qp_type,

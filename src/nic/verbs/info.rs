@@ -78,7 +78,7 @@ impl Pd {
         let class = from_field(&self.device().ibdev_path);
         let (pci_address, numa_node) = match class.is_empty() {
             true => (None, None),
-            false => place(&Path::new(&class).join("device")),
+            false => pci_function(&Path::new(&class).join("device")),
         };
         Ok(NicInfo {
             name: self.name().to_owned(),
@@ -98,7 +98,7 @@ impl Pd {
 }
 
 /// The nearest PCI function at or above a sysfs device, and its NUMA node.
-fn place(device: &Path) -> (Option<String>, Option<u32>) {
+fn pci_function(device: &Path) -> (Option<String>, Option<u32>) {
     let device = fs::canonicalize(device).unwrap_or_default();
     let is_pci =
         |path: &&Path| fs::read_link(path.join("subsystem")).is_ok_and(|bus| bus.ends_with("pci"));
@@ -150,12 +150,15 @@ mod tests {
         let function = root.path().join("0000:3b:00.1");
         let subfunction = function.join("mlx5_core.sf.2");
         fs::create_dir_all(&subfunction).unwrap();
-        assert_eq!(place(&subfunction), (None, None));
+        assert_eq!(pci_function(&subfunction), (None, None));
 
         std::os::unix::fs::symlink("../bus/pci", function.join("subsystem")).unwrap();
         for (file, node) in [("1\n", Some(1)), ("-1\n", None)] {
             fs::write(function.join("numa_node"), file).unwrap();
-            assert_eq!(place(&subfunction), (Some("0000:3b:00.1".into()), node));
+            assert_eq!(
+                pci_function(&subfunction),
+                (Some("0000:3b:00.1".into()), node)
+            );
         }
     }
 }

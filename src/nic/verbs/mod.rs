@@ -1,17 +1,14 @@
 //! A verbs protection domain as a NIC.
 
-mod devices;
 mod identity;
 mod info;
-mod objects;
+mod odp_capabilities;
 mod paging;
 mod pd;
 mod register;
 
-pub(crate) use devices::device_names;
+pub(crate) use crate::sys::verbs::device_names;
 pub use info::{LinkLayer, NicInfo, PortInfo};
-pub(crate) use objects::Owned;
-pub(crate) use paging::OdpMr;
-pub use paging::{OdpCapabilities, OdpOperations, Transport};
+pub use odp_capabilities::{OdpCapabilities, OdpOperations, Transport};
 pub use pd::NicOptions;
-pub(crate) use pd::Pd;
+pub(crate) use pd::{OdpMr, Pd};

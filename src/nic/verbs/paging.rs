@@ -1,102 +1,19 @@
 //! On-demand paging: regions that pin nothing, and follow the page tables.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use super::register::keys_of;
-use super::{Owned, Pd};
+use super::{OdpCapabilities, OdpMr, OdpOperations, Pd};
 use crate::error::errno_of;
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::lock;
 use crate::sys::verbs::ffi::*;
-use crate::sys::verbs::inline;
+use crate::sys::verbs::{Owned, inline};
 use crate::{Access, Error, ErrorKind, Keys, Request, Result};
 
-bitflags::bitflags! {
-    /// Operations during which a NIC can take a page fault.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct OdpOperations: u32 {
-        /// Sends.
-        const SEND = IBV_ODP_SUPPORT_SEND;
-        /// Receives.
-        const RECEIVE = IBV_ODP_SUPPORT_RECV;
-        /// RDMA writes.
-        const WRITE = IBV_ODP_SUPPORT_WRITE;
-        /// RDMA reads.
-        const READ = IBV_ODP_SUPPORT_READ;
-        /// Remote atomics.
-        const ATOMIC = IBV_ODP_SUPPORT_ATOMIC;
-        /// Receives from a shared receive queue.
-        const SHARED_RECEIVE = IBV_ODP_SUPPORT_SRQ_RECV;
-    }
-}
-
-/// A kind of queue pair.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Reliable connections (RC).
-    #[default]
-    Reliable,
-    /// Unreliable connections (UC).
-    Unreliable,
-    /// Unreliable datagrams (UD).
-    Datagram,
-    /// Extended reliable connections (XRC).
-    ExtendedReliable,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(match self {
-            Self::Reliable => "reliable connections",
-            Self::Unreliable => "unreliable connections",
-            Self::Datagram => "datagrams",
-            Self::ExtendedReliable => "extended reliable connections",
-        })
-    }
-}
-
-/// What a NIC can page on demand. The default is nothing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OdpCapabilities {
-    /// It can register a range on demand.
-    pub ranges: bool,
-    /// It can register the whole address space at once.
-    pub whole_address_space: bool,
-    /// By transport.
-    operations: [OdpOperations; 4],
-}
-
-impl OdpCapabilities {
-    /// The operations that may use on-demand memory on a transport.
-    pub fn operations(&self, transport: Transport) -> OdpOperations {
-        self.operations[transport as usize]
-    }
-}
-
-/// An on-demand memory region.
-pub(crate) struct OdpMr(Owned<ibv_mr>);
-
-impl OdpMr {
-    pub(crate) fn keys(&self) -> Keys {
-        // SAFETY: the region is live.
-        unsafe { keys_of(self.0.get()) }
-    }
-}
-
-/// What a protection domain remembers of on-demand paging.
-#[derive(Default)]
-pub(super) struct Paging {
-    capabilities: OnceLock<Result<OdpCapabilities>>,
-    /// The regions of the whole address space, by their rights.
-    whole: Mutex<BTreeMap<u32, Arc<OdpMr>>>,
-}
-
-/// The same by protection domain, since one may be lent to several domains.
+/// The regions of the whole address space, by protection domain and rights. One protection
+/// domain may be lent to several domains, which then share them.
 static SHARED: PerProcess<Mutex<ByPd>> = PerProcess::new();
 type ByPd = BTreeMap<(usize, u32), Weak<OdpMr>>;
 

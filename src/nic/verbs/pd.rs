@@ -1,14 +1,16 @@
-//! A protection domain, the caller's or pinfold's own.
+//! A protection domain, with what pinfold keeps for it as a NIC.
 
+use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::io;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::paging::Paging;
-use super::{Owned, devices};
-use crate::sys::text::from_field;
+use super::OdpCapabilities;
+use crate::hmem::Kind;
 use crate::sys::verbs::ffi::*;
-use crate::sys::verbs::{Verbs, created, inline, status};
-use crate::{Error, Result};
+use crate::sys::verbs::{Owned, RawPd, keys_of};
+use crate::{Access, Error, ErrorKind, Keys, Request, Result};
 
 /// How a verbs NIC registers memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,89 +32,63 @@ impl NicOptions {
     }
 }
 
-/// A protection domain, and what is known of its device.
-pub(crate) struct Pd {
-    verbs: &'static Verbs,
-    pd: NonNull<ibv_pd>,
-    context: *mut ibv_context,
-    name: String,
-    limits: ibv_device_attr,
-    relaxed_ordering: bool,
-    pub(super) paging: Paging,
-    /// Dropped in this order, and after every field above.
-    owned: Option<(Owned<ibv_pd>, Owned<ibv_context>)>,
+/// An on-demand memory region.
+pub(crate) struct OdpMr(pub(super) Owned<ibv_mr>);
+
+impl OdpMr {
+    pub(crate) fn keys(&self) -> Keys {
+        // SAFETY: the region is live.
+        unsafe { keys_of(self.0.get()) }
+    }
 }
 
-// SAFETY: verbs objects may be used from any thread, and from several at once.
-unsafe impl Send for Pd {}
-// SAFETY: as above.
-unsafe impl Sync for Pd {}
+/// What a protection domain remembers of on-demand paging.
+#[derive(Default)]
+pub(super) struct Paging {
+    pub(super) capabilities: OnceLock<Result<OdpCapabilities>>,
+    /// The regions of the whole address space, by their rights.
+    pub(super) whole: Mutex<BTreeMap<u32, Arc<OdpMr>>>,
+}
+
+/// A verbs NIC.
+pub(crate) struct Pd {
+    relaxed_ordering: bool,
+    /// Holds memory regions, so it is dropped before `raw`.
+    pub(super) paging: Paging,
+    raw: Arc<RawPd>,
+}
+
+/// Gives the `Arc`, which queues clone to keep the protection domain alive.
+impl Deref for Pd {
+    type Target = Arc<RawPd>;
+
+    fn deref(&self) -> &Arc<RawPd> {
+        &self.raw
+    }
+}
 
 impl Pd {
     /// Opens a device, and makes a protection domain on it.
     pub(crate) fn open(name: &str, options: &NicOptions) -> Result<Self> {
-        let verbs = Verbs::system()?;
-        // SAFETY: both objects are new and ours, and `owned` keeps them as long as `Self`.
-        unsafe {
-            let context = Owned::new(devices::open(verbs, name)?, verbs.ibv_close_device);
-            let pd = created((verbs.ibv_alloc_pd)(context.as_ptr())).map_err(|error| {
-                Error::system(error, format!("cannot make a protection domain on {name}"))
-            })?;
-            let pd = Owned::new(pd, verbs.ibv_dealloc_pd);
-            let mut opened = Self::describe(verbs, pd.get(), options)?;
-            opened.owned = Some((pd, context));
-            Ok(opened)
-        }
+        Ok(Self::new(RawPd::open(name)?, options))
     }
 
     /// Uses the caller's protection domain.
     ///
     /// # Safety
-    /// `pd` is null, or a `struct ibv_pd *` that outlives the result.
+    /// As for [`RawPd::borrow`].
     pub(crate) unsafe fn borrow(pd: *mut c_void, options: &NicOptions) -> Result<Self> {
-        let pd = NonNull::new(pd.cast::<ibv_pd>())
-            // SAFETY: the caller's promise.
-            .filter(|pd| unsafe { !pd.as_ref().context.is_null() })
-            .ok_or_else(|| {
-                Error::invalid("the protection domain is null or has no context")
-                    .remedy("pass what ibv_alloc_pd returned")
-            })?;
         // SAFETY: the caller's promise.
-        unsafe { Self::describe(Verbs::serving(pd.as_ref().context)?, pd, options) }
+        Ok(Self::new(unsafe { RawPd::borrow(pd) }?, options))
     }
 
-    /// # Safety
-    /// `pd` was made by `verbs`, and outlives the result.
-    unsafe fn describe(
-        verbs: &'static Verbs,
-        pd: NonNull<ibv_pd>,
-        options: &NicOptions,
-    ) -> Result<Self> {
-        // SAFETY: a protection domain keeps its context and device alive.
-        let (context, name) = unsafe {
-            let context = pd.as_ref().context;
-            (context, from_field(&(*(*context).device).name))
-        };
-        let mut limits = ibv_device_attr::default();
-        // SAFETY: the context is open.
-        status(unsafe { (verbs.ibv_query_device)(context, &mut limits) })
-            .map_err(|error| Error::system(error, format!("cannot query RDMA device {name}")))?;
-        Ok(Self {
-            verbs,
-            pd,
-            context,
-            name,
-            limits,
+    fn new(raw: RawPd, options: &NicOptions) -> Self {
+        Self {
             // A library too old to pass the flag is like a NIC that ignores it.
-            relaxed_ordering: options.relaxed_ordering && verbs.ibv_reg_mr_iova2.is_some(),
+            relaxed_ordering: options.relaxed_ordering && raw.verbs().ibv_reg_mr_iova2.is_some(),
             paging: Paging::default(),
-            owned: None,
-        })
-    }
-
-    /// The device's name, such as `mlx5_0`.
-    pub(crate) fn name(&self) -> &str {
-        &self.name
+            raw: Arc::new(raw),
+        }
     }
 
     /// Whether registrations ask for relaxed ordering.
@@ -120,39 +96,31 @@ impl Pd {
         self.relaxed_ordering
     }
 
-    pub(crate) fn as_ptr(&self) -> *mut ibv_pd {
-        self.pd.as_ptr()
+    pub(super) fn access_flags(&self, access: Access) -> ibv_access_flags {
+        let ordering = match self.relaxed_ordering() {
+            true => IBV_ACCESS_RELAXED_ORDERING,
+            false => 0,
+        };
+        (access.with_implied() & Access::all()).bits() | ordering
     }
 
-    pub(crate) fn context(&self) -> *mut ibv_context {
-        self.context
-    }
-
-    pub(crate) fn verbs(&self) -> &'static Verbs {
-        self.verbs
-    }
-
-    pub(crate) fn limits(&self) -> &ibv_device_attr {
-        &self.limits
-    }
-
-    pub(super) fn device(&self) -> &ibv_device {
-        // SAFETY: an open context keeps its device, which is not written after it is listed.
-        unsafe { &*(*self.context).device }
-    }
-
-    pub(crate) fn is_iwarp(&self) -> bool {
-        self.device().transport_type == IBV_TRANSPORT_IWARP
-    }
-
-    /// The present state of a port. They are numbered from 1.
-    pub(crate) fn port(&self, number: u8) -> Result<ibv_port_attr> {
-        // SAFETY: the context is open.
-        unsafe { inline::query_port(self.verbs, self.context, number) }.map_err(|error| {
-            Error::system(
+    /// Explains why `verb` refused `request`.
+    pub(super) fn refusal(&self, verb: &str, request: &Request<'_>, error: &io::Error) -> Error {
+        let error = self.explain_refusal(verb, request.addr, request.len, error);
+        let unavailable =
+            |error: Error, remedy| error.with_kind(ErrorKind::Unavailable).remedy(remedy);
+        match error.errno() {
+            libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS if request.dmabuf.is_some() => {
+                unavailable(
+                    error,
+                    "this NIC's driver cannot register a dma-buf; copy through host memory",
+                )
+            }
+            libc::EFAULT if request.kind != Kind::System => unavailable(
                 error,
-                format!("cannot query port {number} of {}", self.name),
-            )
-        })
+                "load the GPU's peer-memory module, or copy through host memory",
+            ),
+            _ => error,
+        }
     }
 }

@@ -1,25 +1,6 @@
-//! Completion queues and queue pairs.
-//!
-//! Make a [`Port`] and a [`CompletionQueue`] on a protection domain, then an [`RcQueue`] or a
-//! [`UdQueue`] on those. Peers swap [`Address`]es by other means, and connect. Every object keeps
-//! alive what it was made from, and may be used from several threads.
+//! The queue pairs that teams run on. They lie in `sys::verbs`, which the command compiles too.
 
-mod address;
-mod completion;
-mod datagram;
-mod pair;
-mod port;
-mod reliable;
 #[cfg(test)]
 mod tests;
-#[cfg(any(test, feature = "cli"))]
-mod wait;
-mod work;
 
-pub(crate) use address::Address;
-pub(crate) use completion::{Completion, CompletionQueue};
-pub(crate) use datagram::{AddressHandle, UdQueue};
-pub(crate) use pair::QueueOptions;
-pub(crate) use port::{Port, PortChoice};
-pub(crate) use reliable::RcQueue;
-pub(crate) use work::{Local, Operation, Refused, Remote, Work};
+pub(crate) use crate::sys::verbs::queue::*;

@@ -1,19 +1,20 @@
 //! The verbs that the C header defines inline: calls through a context's tables.
 //!
-//! Every function here needs live verbs objects, made by the library that it is given.
+//! Every function here needs live verbs objects.
 
+use std::ffi::c_int;
 use std::io;
 use std::ptr::{self, NonNull};
 
 use super::ffi::*;
-use super::{Verbs, status};
+use super::status;
 
 /// One operation of a context's extended table, which grows downwards from the context.
 macro_rules! extended {
     ($context:expr, $operation:ident) => {{
         use std::mem::offset_of;
 
-        use $crate::sys::verbs::ffi::{ibv_context, verbs_context};
+        use super::ffi::{ibv_context, verbs_context};
 
         let context: *mut ibv_context = $context;
         let table = context
@@ -48,9 +49,9 @@ pub(crate) unsafe fn query_device_ex(context: *mut ibv_context) -> io::Result<ib
     }
 }
 
-/// `ibv_query_port`.
+/// `ibv_query_port`. `old` is the library's function of that name.
 pub(crate) unsafe fn query_port(
-    verbs: &Verbs,
+    old: unsafe extern "C" fn(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int,
     context: *mut ibv_context,
     port: u8,
 ) -> io::Result<ibv_port_attr> {
@@ -59,7 +60,7 @@ pub(crate) unsafe fn query_port(
     status(unsafe {
         match extended!(context, query_port) {
             Some(query) => query(context, port, &mut attr, size_of_val(&attr)),
-            None => (verbs.ibv_query_port)(context, port, (&raw mut attr).cast()),
+            None => old(context, port, (&raw mut attr).cast()),
         }
     })?;
     Ok(attr)

@@ -3,14 +3,12 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::mem::{MaybeUninit, transmute};
 use std::ptr::NonNull;
-use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use pinfold::{Error, ErrorKind, Result};
 
 use super::ffi::*;
 use super::{ffi, inline};
-use crate::sys::fork::PerProcess;
-use crate::{Error, ErrorKind, Result};
 
 const SONAME: &str = "libibverbs.so.1";
 
@@ -21,6 +19,7 @@ macro_rules! functions {
         optional { $($maybe:ident @ $since:literal: fn($($input:ty),*) -> $output:ty;)* }
     ) => {
         /// The functions of one copy of libibverbs, which is never unloaded.
+        #[derive(Clone, Copy)]
         pub(crate) struct Verbs {
             $(pub $name: unsafe extern "C" fn($($arg),*) $(-> $ret)?,)*
             $(pub $maybe: Option<unsafe extern "C" fn($($input),*) -> $output>,)*
@@ -88,7 +87,7 @@ functions! {
 
 impl Verbs {
     /// The system's libibverbs: the copy that is already loaded, if there is one.
-    pub(crate) fn system() -> Result<&'static Self> {
+    pub(crate) fn system() -> Result<Self> {
         // SAFETY: libibverbs' initialisers have no preconditions.
         let library = unsafe { Library::open(Some(SONAME), RTLD_NOW | RTLD_LOCAL) };
         Self::of(library.map_err(|error| {
@@ -104,7 +103,7 @@ impl Verbs {
     ///
     /// # Safety
     /// `context` is an open verbs context.
-    pub(crate) unsafe fn serving(context: *mut ibv_context) -> Result<&'static Self> {
+    pub(crate) unsafe fn serving(context: *mut ibv_context) -> Result<Self> {
         // This operation is the library's own code, where the others are the provider's.
         // SAFETY: the caller's promise.
         let Some(code) = (unsafe { inline::extended!(context, query_port) }) else {
@@ -125,19 +124,9 @@ impl Verbs {
         })?)
     }
 
-    fn of(library: Library) -> Result<&'static Self> {
-        static TABLES: PerProcess<Mutex<Vec<(usize, &'static Verbs)>>> = PerProcess::new();
-
-        let handle = library.into_raw();
-        // Outside the lock, which must not nest with the loader's.
-        let resolved = Self::resolve(handle)?;
-        let mut tables = TABLES.lock();
-        if let Some((_, table)) = tables.iter().find(|(known, _)| *known == handle.addr()) {
-            return Ok(table);
-        }
-        let table = Box::leak(Box::new(resolved));
-        tables.push((handle.addr(), table));
-        Ok(table)
+    /// Leaks the handle, so that the functions stay loaded.
+    fn of(library: Library) -> Result<Self> {
+        Self::resolve(library.into_raw())
     }
 
     /// The error for a function that this copy is too old to have.

@@ -1,6 +1,11 @@
-//! libibverbs, loaded on first use, and RDMA netlink.
+//! libibverbs, loaded on first use: its functions, protection domains and queue pairs. RDMA netlink.
+//!
+//! The command and the tests need queue pairs, which are no part of the API, so they compile this
+//! folder too. It may therefore name only `pinfold`'s public items, its own files by relative
+//! paths, and `fork::Generation` in the module that holds it.
 
 // Written by tools/bindings.
+mod devices;
 #[allow(
     dead_code,
     nonstandard_style,
@@ -11,27 +16,19 @@
 pub(crate) mod ffi;
 pub(crate) mod inline;
 mod library;
+mod mr;
 pub(crate) mod netlink;
+mod objects;
+mod pd;
+pub(crate) mod queue;
+mod status;
 
-use std::ffi::c_int;
-use std::io;
-use std::ptr::NonNull;
-
+pub(crate) use devices::device_names;
 pub(crate) use library::Verbs;
-
-/// The outcome of a verb that returns an `errno`. A few return -1 and set it, or negate it.
-pub(crate) fn status(code: c_int) -> io::Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
-    }
-}
-
-/// The outcome of a verb that returns an object, or null with `errno` set.
-pub(crate) fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(io::Error::last_os_error)
-}
+pub(crate) use mr::keys_of;
+pub(crate) use objects::Owned;
+pub(crate) use pd::RawPd;
+pub(crate) use status::{created, errno_of, status};
 
 // What a C compiler makes of the same header.
 #[cfg(target_pointer_width = "64")]

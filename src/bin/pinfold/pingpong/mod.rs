@@ -1,0 +1,121 @@
+//! `pinfold pingpong`: verified traffic on cached keys, beside registering every time.
+
+mod buffer;
+mod channel;
+mod end;
+mod exchange;
+mod keys;
+mod link;
+mod options;
+mod pattern;
+mod report;
+mod session;
+
+use self::channel::{Channel, Message, unexpected};
+use self::end::End;
+pub(super) use self::options::Options;
+use self::options::Plan;
+use self::report::Report;
+use self::session::{Role, Session};
+use super::output::{is_emulated, print};
+use crate::memlock;
+use pinfold::{Error, ErrorKind, Result};
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let patience = options.patience();
+    // Ahead of the network, so that a wrong name or setting is refused at once.
+    let end = End::open(options, 1)?;
+    let report = if let Some(address) = &options.listen {
+        drop(end);
+        telling_failure(
+            Channel::accept(address, options.timeout, patience)?,
+            |channel| server(channel, options),
+        )?
+    } else {
+        let plan = options.plan(
+            end.used.len(),
+            memlock::limit().map_or(usize::MAX, |limit| limit as usize),
+        )?;
+        let client =
+            |channel| telling_failure(channel, |channel| client(end, channel, options, &plan));
+        match &options.connect {
+            Some(address) => client(Channel::connect(address, patience)?)?,
+            None => both_ends(options, client)?,
+        }
+    };
+    let text = match options.json {
+        true => serde_json::to_string_pretty(&report).map_err(Error::invalid)? + "\n",
+        false => report.to_string(),
+    };
+    print(&text).map(drop)
+}
+
+/// The server is a thread, with domains and protection domains of its own.
+fn both_ends(options: &Options, client: impl FnOnce(Channel) -> Result<Report>) -> Result<Report> {
+    let [near, far] = Channel::pair(options.patience())?;
+    std::thread::scope(|scope| {
+        let server = scope.spawn(|| telling_failure(far, |channel| server(channel, options)));
+        let report = client(near);
+        let served = server
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        match (report, served) {
+            // The cause, rather than its echo.
+            (Err(echo), Err(cause))
+                if echo.kind() == ErrorKind::Peer && cause.kind() != ErrorKind::Peer =>
+            {
+                Err(cause)
+            }
+            (report, _) => report,
+        }
+    })
+}
+
+fn telling_failure(
+    mut channel: Channel,
+    side: impl FnOnce(&mut Channel) -> Result<Report>,
+) -> Result<Report> {
+    side(&mut channel).inspect_err(|error| drop(channel.send(&Message::Failed(error.to_string()))))
+}
+
+fn client(end: End, channel: &mut Channel, options: &Options, plan: &Plan) -> Result<Report> {
+    channel.send(&Message::Hello(plan.clone()))?;
+    let mut session = Session::connect(end, Role::Client, channel, options, plan)?;
+    let (rows, client) = session.run()?;
+    let Message::Finished(server) = session.channel().receive()? else {
+        return Err(unexpected());
+    };
+    let (rounds, remap_every) = (plan.rounds, plan.remap_every);
+    let report = Report {
+        emulated: is_emulated(),
+        rounds,
+        remap_every,
+        rows,
+        client,
+        server,
+    };
+    session
+        .channel()
+        .send(&Message::Report(Box::new(report.clone())))?;
+    Ok(report)
+}
+
+fn server(channel: &mut Channel, options: &Options) -> Result<Report> {
+    let Message::Hello(plan) = channel.receive()? else {
+        return Err(unexpected());
+    };
+    plan.check()?;
+    let mut session = Session::connect(
+        End::open(options, plan.nics)?,
+        Role::Server,
+        channel,
+        options,
+        &plan,
+    )?;
+    let (_, report) = session.run()?;
+    session.channel().send(&Message::Finished(report))?;
+    match session.channel().receive()? {
+        Message::Report(report) => Ok(*report),
+        _ => Err(unexpected()),
+    }
+}

@@ -1,5 +1,0 @@
-//! The `pinfold` command.
-
-fn main() -> std::process::ExitCode {
-    pinfold::cli::main()
-}
