@@ -1,0 +1,3 @@
+//! Links the library, and so its C ABI, into `libpinfold.a`.
+
+extern crate library;
