@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The guest's half of tools/test-containers. $1 holds the runtimes, and $2 is the image's root.
+# The guest's half of tools/test containers. $1 holds the runtimes, and $2 is the image's root.
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 runtimes=$1 image=$2 manual=$PWD/docs/install.md

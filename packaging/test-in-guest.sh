@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The guest's half of tools/test-debs. $1 holds our packages; $2 holds Debian's dkms and udev.
+# The guest's half of tools/test debs. $1 holds our packages; $2 holds Debian's dkms and udev.
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 ours=$1 debians=$2

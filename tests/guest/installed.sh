@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Programs built outside the checkout against the installed product, with and without the module.
-# host: tools/test-installed
+# host: tools/stages/installed
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 installed=$(dirname "$BIN")/installed

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For the scripts in this folder, which tools/guest-tests runs with bash at the top of the repository.
+# For the scripts in this folder, which tools/test guest runs with bash at the top of the repository.
 # A script ends, and fails, at its first failing command.
 #
 #   $BIN                           the folder with pinfold, libpinfold.so and examples/

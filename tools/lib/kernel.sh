@@ -103,7 +103,7 @@ unpack_stock_kernel() {
 prepare_kernel() {
 	KERNEL_DIR=$CACHE/kernels/$1
 	[ ! -e "$KERNEL_DIR/.complete" ] || return 0
-	[[ $1 != debug && $1 != source ]] || die "the $1 kernel is not built yet: run tools/$1-kernel"
+	[[ $1 != debug && $1 != source ]] || die "the $1 kernel is not built yet: run tools/test $1-kernel"
 	[[ " ${KERNELS[*]} " == *" $1 "* ]] || die "unknown kernel '$1': choose one of ${KERNELS[*]}"
 	[ "$(uname -m)" = x86_64 ] || die "the guest runs this machine's programs, and needs them to be x86-64"
 	need_kernel_packages
