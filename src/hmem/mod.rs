@@ -31,10 +31,9 @@ mod backends;
 pub(crate) mod cacheable;
 mod classify;
 mod driver;
+pub(crate) mod exclusive;
 mod ipc;
 mod kind;
-#[cfg(doctest)]
-mod misuse;
 mod pointer;
 mod topology;
 mod transfer;

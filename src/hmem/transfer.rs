@@ -60,13 +60,16 @@ mod sealed {
     pub trait Locate<'a> {
         fn locate(self) -> Located<'a>;
     }
+
+    /// Keeps another crate from making a shared reference a [`Destination`](super::Destination).
+    pub trait Writable {}
 }
-use sealed::{Locate, Located};
+use sealed::{Locate, Located, Writable};
 
 /// Memory that can be read: any pointer of this module, or a borrow of bytes.
 pub trait Source<'a>: Locate<'a> {}
 /// Memory that can be written: any pointer of this module, or a mutable borrow of bytes.
-pub trait Destination<'a>: Locate<'a> {}
+pub trait Destination<'a>: Locate<'a> + Writable {}
 
 impl<'a, T: Locate<'a>> Source<'a> for T {}
 
@@ -77,6 +80,7 @@ macro_rules! places {
                 Located(Place::$variant(self).with(self.0))
             }
         }
+        impl Writable for $pointer<'_> {}
         impl<'a> Destination<'a> for $pointer<'a> {}
     )*};
 }
@@ -87,6 +91,7 @@ impl<'a> Locate<'a> for Place<'a> {
         Located(self.with(self.span()))
     }
 }
+impl Writable for Place<'_> {}
 impl<'a> Destination<'a> for Place<'a> {}
 
 impl<'a, T: AsRef<[u8]> + ?Sized> Locate<'a> for &'a T {
@@ -102,6 +107,7 @@ impl<'a, T: AsMut<[u8]> + ?Sized> Locate<'a> for &'a mut T {
         HostPtr::from(self.as_mut()).locate()
     }
 }
+impl<T: AsMut<[u8]> + ?Sized> Writable for &mut T {}
 impl<'a, T: AsMut<[u8]> + ?Sized> Destination<'a> for &'a mut T {}
 
 /// Copies between any two of host memory, device memory and a peer's mapping, and waits until the

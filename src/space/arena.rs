@@ -4,7 +4,10 @@ use std::any::Any;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::{Bytes, Space, survey};
+use super::bytes::Bytes;
+use super::name::Space;
+use super::survey::survey;
+use crate::callback::assert_no_lock_held;
 use crate::hmem::Driver;
 use crate::sys::numa;
 use crate::sys::page::page_size;
@@ -26,7 +29,7 @@ pub(crate) struct Arena {
     pub domain: Domain,
 }
 
-/// Whether a failure to register memory that is known to be sound lies in its nature.
+/// Whether registering valid memory failed because the NIC cannot reach its kind, not for a limit.
 pub(crate) fn cannot_be_registered(error: &Error) -> bool {
     error.kind() == ErrorKind::Unavailable
         || matches!(error.errno(), libc::EFAULT | libc::EOPNOTSUPP)
@@ -41,7 +44,7 @@ impl Arena {
         access: Access,
         nics: &[Nic],
     ) -> Result<Self> {
-        let (owner, bytes) = obtain(space, len)?;
+        let (owner, bytes) = allocate_pages(space, len)?;
         let mut arena = Self::unregistered(domain, bytes, access);
         (arena.owner, arena.space) = (Some(owner), space);
         // SAFETY: the pages hold nothing else, and no reference is ever made to them.
@@ -78,6 +81,7 @@ impl Arena {
     /// # Safety
     /// As for [`Domain::preregister`].
     unsafe fn register(mut self, nics: &[Nic], exact: bool) -> Result<Self> {
+        assert_no_lock_held();
         if nics.is_empty() {
             return Ok(self);
         }
@@ -121,13 +125,13 @@ impl Drop for Arena {
     fn drop(&mut self) {
         self.region = None;
         if self.is_owned() {
-            // Nobody else can tell the manual watch that these pages go. It fails only in a child.
+            // The manual watch must hear that these pages are freed. This fails only in a child.
             let _ = self.domain.invalidate(self.bytes.as_ptr(), self.bytes.len);
         }
     }
 }
 
-fn obtain(space: Space, len: usize) -> Result<(Box<dyn Any + Send + Sync>, Bytes)> {
+fn allocate_pages(space: Space, len: usize) -> Result<(Box<dyn Any + Send + Sync>, Bytes)> {
     let capacity = survey(space)?.capacity;
     let shortage = |error: Error| {
         error.with_kind(ErrorKind::Limit).remedy(match space {

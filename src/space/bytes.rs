@@ -3,7 +3,7 @@
 use std::ops::{Bound, Range, RangeBounds};
 use std::ptr;
 
-use super::Space;
+use super::name::Space;
 use crate::hmem::{self, DevicePtr, Flags, HostPtr, Kind, Place};
 use crate::{Error, ErrorKind, Result};
 
@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) struct Bytes {
     pub addr: usize,
     pub len: usize,
-    /// Device memory that holds them.
+    /// The device memory that holds these bytes, unless they are the host's.
     within: Option<DevicePtr<'static>>,
 }
 

@@ -29,7 +29,11 @@ impl FreeList {
         self.used
     }
 
-    /// The address of `len` bytes. Even none get an address of their own.
+    pub(super) fn longest_gap(&self) -> usize {
+        self.by_len.last().map_or(0, |&(len, _)| len)
+    }
+
+    /// The address of `len` bytes. A length of zero still gets an address of its own.
     pub(crate) fn take(&mut self, len: usize) -> Option<usize> {
         let len = len.max(1).checked_next_multiple_of(self.granule)?;
         let &(gap, start) = self.by_len.range((len, 0)..).next()?;

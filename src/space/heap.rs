@@ -1,43 +1,33 @@
-//! Cutting slots from arenas.
+//! Cutting slots from arenas. Making or dropping an arena runs callbacks, so neither is done under
+//! the lock.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use super::{Arena, Bytes, FreeList, Space};
+use super::arena::Arena;
+use super::bytes::Bytes;
+use super::name::Space;
+use super::pool::Pool;
+use crate::hmem::Driver;
+use crate::hmem::exclusive::Exclusive;
 use crate::sys::sync::lock;
 use crate::{Access, Domain, ErrorKind, Result};
 
-/// A new arena is twice as long as its like together, within these bounds.
-const FIRST_ARENA: usize = 1 << 20;
-const LARGEST_ARENA: usize = 64 << 20;
-
-struct Shelf {
-    arena: Arc<Arena>,
-    free: FreeList,
-}
-
-impl Shelf {
-    fn take(&mut self, len: usize) -> Option<(Arc<Arena>, Bytes)> {
-        let whole = self.arena.bytes;
-        let bytes = whole.part(self.free.take(len)? - whole.addr, len).ok()?;
-        Some((Arc::clone(&self.arena), bytes))
-    }
-
-    fn is_empty(&self) -> bool {
-        self.free.used() == 0
-    }
-}
+type Arenas = Pool<Arc<Arena>>;
 
 pub(super) struct Heap {
     /// Apart by rights, since a key reaches all of its arena.
-    shelves: Mutex<HashMap<(Space, Access), Vec<Shelf>>>,
+    pools: Mutex<HashMap<(Space, Access), Arenas>>,
+    /// So that threads which run out together add one arena, not one each.
+    growth: Exclusive,
     pub(super) domain: Domain,
 }
 
 impl Heap {
     pub(super) fn new(domain: &Domain) -> Self {
         Self {
-            shelves: Mutex::default(),
+            pools: Mutex::default(),
+            growth: Exclusive::default(),
             domain: domain.clone(),
         }
     }
@@ -48,70 +38,71 @@ impl Heap {
         len: usize,
         access: Access,
     ) -> Result<(Arc<Arena>, Bytes)> {
-        let mut all = lock(&self.shelves);
-        let shelves = all.entry((space, access)).or_default();
-        if let Some(found) = shelves.iter_mut().rev().find_map(|shelf| shelf.take(len)) {
+        let (arena, addr) = match self.with_pool(space, access, |pool| pool.take(len)) {
+            Some(found) => found,
+            None => self.grow(space, len, access)?,
+        };
+        let bytes = arena.bytes.part(addr - arena.bytes.addr, len)?;
+        Ok((arena, bytes))
+    }
+
+    fn grow(&self, space: Space, len: usize, access: Access) -> Result<(Arc<Arena>, usize)> {
+        // Opening a driver may wait for the dynamic loader, which other threads must not wait for.
+        let device = space.device();
+        let _driver = device.map(|device| Driver::open(device.kind)).transpose()?;
+        // A callback cannot wait for the arena that is being made, and makes its own.
+        let _growing = self.growth.begin();
+        if let Some(found) = self.with_pool(space, access, |pool| pool.take(len)) {
             return Ok(found);
         }
-        shelves.retain(|shelf| !shelf.is_empty());
-        let reserved: usize = shelves.iter().map(|shelf| shelf.arena.bytes.len).sum();
-        let mut size = reserved
-            .saturating_mul(2)
-            .clamp(FIRST_ARENA, LARGEST_ARENA)
-            .max(len);
-        let nics: Vec<_> = self.domain.nics().collect();
+        let (too_short, usual_len) = self.with_pool(space, access, |pool| {
+            (pool.remove_spare(), pool.next_arena_len())
+        });
+        drop(too_short);
+        let (mut arena_len, nics) = (usual_len.max(len), Vec::from_iter(self.domain.nics()));
         let arena = loop {
-            match Arena::allocate(&self.domain, space, size, access, &nics) {
+            match Arena::allocate(&self.domain, space, arena_len, access, &nics) {
                 // Room for later slots must not be why this one is refused.
-                Err(error) if error.kind() == ErrorKind::Limit && size > len => {
-                    size = len.max(size / 4)
+                Err(error) if error.kind() == ErrorKind::Limit && arena_len > len => {
+                    arena_len = len.max(arena_len / 4)
                 }
                 made => break Arc::new(made?),
             }
         };
-        let granule = if space.device().is_some() { 256 } else { 64 };
-        let free = FreeList::new(arena.bytes.range(), granule);
-        let mut shelf = Shelf { arena, free };
-        let found = shelf.take(len).expect("the arena was made to hold it");
-        shelves.push(shelf);
-        Ok(found)
+        let addr = self.with_pool(space, access, |pool| {
+            pool.add(Arc::clone(&arena), arena.bytes.range(), len)
+        });
+        Ok((arena, addr))
     }
 
-    pub(super) fn release(&self, arena: &Arc<Arena>, bytes: Bytes) {
-        let mut all = lock(&self.shelves);
-        let shelves = all.entry((arena.space, arena.access)).or_default();
-        let Some(at) = shelves
-            .iter()
-            .rposition(|shelf| Arc::ptr_eq(&shelf.arena, arena))
-        else {
-            return;
-        };
-        shelves[at].free.give(bytes.addr, bytes.len);
-        // One empty arena stays, so that allocating and freeing in a loop registers nothing.
-        let spares = || shelves.iter().filter(|shelf| shelf.is_empty()).count();
-        if shelves[at].is_empty() && (arena.bytes.len > LARGEST_ARENA || spares() > 1) {
-            shelves.remove(at);
-        }
+    pub(super) fn release(&self, arena: &Arena, bytes: Bytes) {
+        let unwanted = self.with_pool(arena.space, arena.access, |pool| {
+            pool.give(arena.bytes.addr, bytes.range())
+        });
+        drop(unwanted);
     }
 
     pub(super) fn trim(&self) {
-        for shelves in lock(&self.shelves).values_mut() {
-            shelves.retain(|shelf| !shelf.is_empty());
-        }
+        let spares: Vec<_> = (lock(&self.pools).values_mut())
+            .filter_map(Pool::remove_spare)
+            .collect();
+        drop(spares);
     }
 
     /// The bytes in slots, and in arenas.
     pub(super) fn usage(&self, space: Space) -> (u64, u64) {
-        let all = lock(&self.shelves);
-        let shelves = all
-            .values()
-            .flatten()
-            .filter(|shelf| shelf.arena.space == space);
-        shelves.fold((0, 0), |(used, reserved), shelf| {
-            (
-                used + shelf.free.used() as u64,
-                reserved + shelf.arena.bytes.len as u64,
-            )
+        let pools = lock(&self.pools);
+        let of_space = pools.iter().filter(|((of, _), _)| *of == space);
+        (of_space.map(|(_, pool)| pool.usage())).fold((0, 0), |sum, (used, reserved)| {
+            (sum.0 + used as u64, sum.1 + reserved as u64)
         })
+    }
+
+    /// Runs `work` under the lock.
+    fn with_pool<R>(&self, space: Space, access: Access, work: impl FnOnce(&mut Arenas) -> R) -> R {
+        let granule = if space.device().is_some() { 256 } else { 64 };
+        let mut pools = lock(&self.pools);
+        let pool = pools.entry((space, access.with_implied()));
+        work(pool.or_insert_with(|| Pool::new(granule)))
     }
 }

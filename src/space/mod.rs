@@ -21,6 +21,7 @@ mod bytes;
 mod free_list;
 mod heap;
 mod name;
+mod pool;
 mod slot;
 mod survey;
 

@@ -4,7 +4,10 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use super::{Arena, Bytes, Heap, Space};
+use super::arena::Arena;
+use super::bytes::Bytes;
+use super::heap::Heap;
+use super::name::Space;
 use crate::{Access, Error, ErrorKind, Keys, Nic, Result};
 
 /// Memory that stays registered while this lives.
@@ -12,16 +15,17 @@ use crate::{Access, Error, ErrorKind, Keys, Nic, Result};
 /// A NIC may write it at any time, so it is reached by copies and raw pointers, never by a
 /// reference. Dropping it frees or deregisters it, as soon as its transfers have ended.
 #[must_use = "the slot is freed when this is dropped"]
-pub struct Slot(Arc<Part>);
+pub struct Slot(Arc<SlotMemory>);
 
-struct Part {
+/// Shared by a slot and the transfers that use it.
+struct SlotMemory {
     bytes: Bytes,
     arena: Arc<Arena>,
     /// Where the bytes go back to, unless they have the arena to themselves.
     heap: Option<Arc<Heap>>,
 }
 
-impl Drop for Part {
+impl Drop for SlotMemory {
     fn drop(&mut self) {
         // In a forked child, the heap's lock may be held for ever.
         if let Some(heap) = self
@@ -60,7 +64,7 @@ impl<T> From<Refused<T>> for Error {
 
 impl Slot {
     pub(super) fn new(arena: Arc<Arena>, bytes: Bytes, heap: Option<Arc<Heap>>) -> Self {
-        Self(Arc::new(Part { bytes, arena, heap }))
+        Self(Arc::new(SlotMemory { bytes, arena, heap }))
     }
 
     pub(crate) fn whole(arena: Arena) -> Self {
@@ -172,7 +176,8 @@ impl Slot {
         Refused::unless(self, |slot| slot.check_release(false, 1))
     }
 
-    /// Whether it may be freed, or else deregistered, by whoever holds this many of its shares.
+    /// Whether the slot may be freed, or else deregistered, by a caller that has `shares` of its
+    /// handles. Any other handle is a transfer's.
     pub(crate) fn check_release(&self, freeing: bool, shares: usize) -> Result<()> {
         let wrong = |cause, remedy| {
             Err(Error::new(ErrorKind::InvalidInput, libc::EPERM, cause).remedy(remedy))

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::Space;
+use super::name::Space;
 use crate::hmem::{Device, Driver, Kind};
 use crate::{Error, ErrorKind, Result};
 

@@ -12,7 +12,6 @@ mod cache;
 mod harness;
 mod ipc;
 mod loading;
-mod misuse;
 mod nic;
 mod operations;
 mod own_kind;

@@ -1,5 +1,9 @@
 //! Spaces and slots, with io_uring as the NIC.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
 use pinfold::space::{Slot, Space, Spaces};
 use pinfold::{Access, Error, ErrorKind};
 
@@ -224,6 +228,95 @@ fn an_arena_shrinks_to_fit_a_limit() {
         libc::ENOMEM,
         "too much",
     );
+}
+
+/// Runs `test` on a thread, so that a deadlock fails it.
+fn without_hanging(test: impl FnOnce() + Send + 'static) {
+    let (done, is_done) = mpsc::channel();
+    std::thread::spawn(move || {
+        test();
+        done.send(())
+    });
+    is_done.recv_timeout(Duration::from_secs(60)).unwrap();
+}
+
+/// What a callback might do with the allocator that is calling it.
+fn use_every_call(spaces: &Spaces) -> Slot {
+    spaces.info(Space::Host).unwrap();
+    spaces.trim().unwrap();
+    drop(spaces.allocate(Space::Host, 64, Access::empty()).unwrap());
+    spaces.allocate(Space::Host, 64, Access::empty()).unwrap()
+}
+
+#[test]
+fn a_registrar_may_use_the_allocator_that_is_growing() {
+    without_hanging(|| {
+        let domain = open("watch=manual");
+        let (spaces, made) = (Spaces::new(&domain), Arc::new(Mutex::new(None)));
+        let (inner, inner_made, entered) = (spaces.clone(), made.clone(), AtomicBool::new(false));
+        let hook = move |_: &pinfold::Request<'_>| {
+            if !entered.swap(true, SeqCst) {
+                *inner_made.lock().unwrap() = Some(use_every_call(&inner));
+            }
+            Ok(())
+        };
+        let (books, nic) = Books::default().hook(hook).add_to(&domain);
+        let outer = spaces.allocate(Space::Host, 64, Access::empty()).unwrap();
+        let inner = made.lock().unwrap().take().unwrap();
+        for slot in [&outer, &inner] {
+            let (reach, _) = books.lookup(slot.keys(nic).unwrap()).unwrap();
+            assert!(reach.contains(&slot.addr()));
+        }
+        drop((outer, inner));
+        spaces.trim().unwrap();
+        assert_eq!(books.live(), []);
+    });
+}
+
+#[test]
+fn a_key_death_callback_may_use_the_allocator_that_drops_an_arena() {
+    let ways_to_drop: [fn(&Spaces); 3] = [
+        |spaces| spaces.trim().unwrap(),
+        // The spare arena is too short for this.
+        |spaces| drop(spaces.allocate(Space::Host, 2 << 20, Access::empty())),
+        // An arena of this length is never kept.
+        |spaces| drop(spaces.allocate(Space::Host, 65 << 20, Access::REMOTE_READ)),
+    ];
+    for drop_an_arena in ways_to_drop {
+        without_hanging(move || {
+            let domain = open("watch=manual");
+            Books::default().add_to(&domain);
+            let (spaces, (done, is_done)) = (Spaces::new(&domain), mpsc::channel());
+            let (inner, entered) = (spaces.clone(), AtomicBool::new(false));
+            let callback = domain.on_key_death(move |_| {
+                if !entered.swap(true, SeqCst) {
+                    drop(use_every_call(&inner));
+                    done.send(()).unwrap();
+                }
+            });
+            callback.unwrap();
+            drop(spaces.allocate(Space::Host, 64, Access::empty()).unwrap());
+            drop_an_arena(&spaces);
+            is_done.recv().unwrap();
+        });
+    }
+}
+
+#[test]
+fn threads_that_run_out_together_add_one_arena() {
+    let domain = open("watch=none");
+    let slow = |_: &pinfold::Request<'_>| {
+        std::thread::sleep(Duration::from_millis(20));
+        Ok(())
+    };
+    let (books, _) = Books::default().hook(slow).add_to(&domain);
+    let spaces = Spaces::new(&domain);
+    std::thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| drop(spaces.allocate(Space::Host, 64, Access::empty()).unwrap()));
+        }
+    });
+    assert_eq!(books.made(), 1);
 }
 
 #[test]
