@@ -4,6 +4,7 @@ mod c_abi;
 mod discovery;
 mod dmabuf;
 mod double;
+mod in_flight;
 #[path = "../../src/bin/pinfold/kit/mod.rs"]
 mod kit;
 mod limits;
@@ -12,5 +13,6 @@ mod nics;
 mod odp;
 mod pingpong;
 mod rig;
+mod stale;
 #[path = "../support/mod.rs"]
 mod support;

@@ -85,8 +85,16 @@ impl Rig {
 
     /// Caches on any machine.
     pub fn manual() -> Self {
+        Self::watching(Watch::Manual)
+    }
+
+    pub fn uffd() -> Self {
+        Self::watching(Watch::Uffd)
+    }
+
+    fn watching(watch: Watch) -> Self {
         let mut config = Config::default();
-        config.watch = Some(Watch::Manual);
+        config.watch = Some(watch);
         Self::new(&config)
     }
 

@@ -12,7 +12,8 @@
  *   down         1: its port is down
  *   infiniband   1: it has a LID, and refuses global routes
  *
- * Transfers run within one process and go by present addresses: nothing is really pinned.
+ * Transfers run within one process. A pinned region reaches the pages that it was registered on, and
+ * an on-demand one whatever is mapped now. verbs_double_pause() keeps requests in flight.
  */
 #include <infiniband/verbs.h>
 #include <stdbool.h>
@@ -37,13 +38,14 @@ struct mr {
 	struct ibv_mr ibv;
 	uint64_t iova;
 	unsigned int access;
-	char *mapping; /* of a dma-buf, from its start */
+	char *mapping; /* of a dma-buf from its start, or a copy of read-only pages */
 	size_t offset;
 };
 
 #define COUNTERS(X) \
 	X(registrations) X(live_mrs) X(live_pds) X(relaxed_mrs) X(odp_mrs) X(implicit_mrs) X(dmabuf_mrs) \
-	X(capability_queries) X(prefetches) X(prefetched_bytes) X(write_prefetches) X(waited_prefetches)
+	X(capability_queries) X(prefetches) X(prefetched_bytes) X(write_prefetches) X(waited_prefetches) \
+	X(in_flight)
 
 #define FIELD(name) unsigned long name;
 extern struct counters { COUNTERS(FIELD) } counters;
@@ -71,6 +73,13 @@ static inline struct device *device_of(struct ibv_context *context)
 /* The region of this PD that has the key, covers the range and grants the rights, or NULL. */
 struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, size_t len,
 		   unsigned int access);
+
+/* These need the lock. The first returns an errno, and the last whether every page was there. */
+int get_pages(struct mr *mr);
+void put_pages(struct mr *mr);
+enum direction { TO_WIRE, FROM_WIRE };
+bool move_bytes(const struct mr *mr, uint64_t addr, size_t len, enum direction direction);
+
 int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
 	      struct ibv_sge *list, uint32_t count);
 extern const struct ibv_context_ops queue_ops;

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
 #include "double.h"
@@ -23,7 +22,8 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 	static uint32_t serial;
 	struct device *device = device_of(pd->context);
 	bool implicit = !wanted.iova && len == SIZE_MAX;
-	int slot = 0;
+	bool dmabuf = wanted.mapping;
+	int handle = 0, error;
 	LOCKED;
 
 	REQUIRE(len > 0 && !(wanted.access & ~KNOWN_FLAGS));
@@ -37,13 +37,16 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 	if (device->live_mrs == device->max_mr)
 		return refuse(ENOMEM);
 
-	while (mrs[slot])
-		REQUIRE(++slot < MAX_OBJECTS);
+	while (mrs[handle])
+		REQUIRE(++handle < MAX_OBJECTS);
 	serial += 2;
 	wanted.ibv = (struct ibv_mr){
-		pd->context, pd, (void *)wanted.iova, len, .handle = slot, .lkey = serial, .rkey = serial + 1
+		pd->context, pd, (void *)wanted.iova, len, .handle = handle, .lkey = serial, .rkey = serial + 1
 	};
-	mrs[slot] = memcpy(malloc(sizeof(wanted)), &wanted, sizeof(wanted));
+	error = get_pages(&wanted);
+	if (error)
+		return refuse(error);
+	mrs[handle] = memcpy(malloc(sizeof(wanted)), &wanted, sizeof(wanted));
 	((struct pd *)pd)->users++;
 	device->live_mrs++;
 	counters.live_mrs++;
@@ -51,24 +54,13 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 	counters.relaxed_mrs += !!(wanted.access & IBV_ACCESS_RELAXED_ORDERING);
 	counters.odp_mrs += !!(wanted.access & IBV_ACCESS_ON_DEMAND);
 	counters.implicit_mrs += implicit;
-	counters.dmabuf_mrs += !!wanted.mapping;
-	return &mrs[slot]->ibv;
-}
-
-/* Whether pinning would work, judged by the first and the last byte. */
-static bool readable(char *addr, size_t len)
-{
-	char ends[2];
-	struct iovec to = { ends, 2 }, from[] = { { addr, 1 }, { addr + len - 1, 1 } };
-
-	return process_vm_readv(getpid(), &to, 1, from, 2, 0) == 2 || errno != EFAULT;
+	counters.dmabuf_mrs += dmabuf;
+	return &mrs[handle]->ibv;
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t len, uint64_t iova, unsigned int access)
 {
 	REQUIRE(iova == (uintptr_t)addr);
-	if (!(access & IBV_ACCESS_ON_DEMAND) && !readable(addr, len))
-		return refuse(EFAULT);
 	return add(pd, (struct mr){ .iova = iova, .access = access }, len);
 }
 
@@ -108,8 +100,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv)
 
 	REQUIRE(ibv->handle < MAX_OBJECTS && mrs[ibv->handle] == mr);
 	mrs[ibv->handle] = NULL;
-	if (mr->mapping)
-		munmap(mr->mapping, mr->offset + ibv->length);
+	put_pages(mr);
 	((struct pd *)ibv->pd)->users--;
 	device_of(ibv->context)->live_mrs--;
 	counters.live_mrs--;
@@ -120,8 +111,8 @@ int ibv_dereg_mr(struct ibv_mr *ibv)
 struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, size_t len,
 		   unsigned int access)
 {
-	for (int slot = 0; slot < MAX_OBJECTS; slot++) {
-		struct mr *mr = mrs[slot];
+	for (int handle = 0; handle < MAX_OBJECTS; handle++) {
+		struct mr *mr = mrs[handle];
 
 		if (!mr || mr->ibv.pd != pd || key != (remote ? mr->ibv.rkey : mr->ibv.lkey))
 			continue;

@@ -20,6 +20,7 @@ pub static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
                 "-Wl,-Bsymbolic,--version-script=tests/verbs/double/versions.map",
                 "tests/verbs/double/device.c",
                 "tests/verbs/double/memory.c",
+                "tests/verbs/double/pages.c",
                 "tests/verbs/double/queue.c",
             ],
         )
@@ -64,10 +65,35 @@ pub fn count_in(library: &Library, name: &str) -> c_ulong {
     }
 }
 
+// SAFETY: its constructor only reads the environment.
+static LOADED: LazyLock<Library> = LazyLock::new(|| unsafe { Library::new(&*LIBRARY) }.unwrap());
+
 /// One of the double's counters.
 pub fn count(name: &str) -> c_ulong {
-    // SAFETY: its constructor only reads the environment.
-    static LOADED: LazyLock<Library> =
-        LazyLock::new(|| unsafe { Library::new(&*LIBRARY) }.unwrap());
     count_in(&LOADED, name)
+}
+
+/// While this lives, posted requests stay in flight: they move no byte and do not complete.
+pub struct Pause(());
+
+impl Pause {
+    pub fn start() -> Self {
+        Self::set(true);
+        Self(())
+    }
+
+    fn set(paused: bool) {
+        // SAFETY: that is the function's signature.
+        unsafe {
+            LOADED
+                .get::<unsafe extern "C" fn(bool)>("verbs_double_pause")
+                .unwrap()(paused)
+        }
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        Self::set(false);
+    }
 }

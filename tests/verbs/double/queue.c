@@ -1,4 +1,7 @@
-/* Reliable connections, whose requests run as they are posted. A send must find its receive. */
+/*
+ * Reliable connections, on which a send must find its receive, and datagrams. Requests run as they
+ * are posted, unless the double is paused. As on a NIC, keys are looked up when a request runs.
+ */
 #include <stdlib.h>
 
 #include "double.h"
@@ -17,9 +20,15 @@ struct qp {
 	uint32_t peer;
 	struct { uint64_t id; struct ibv_sge sge; } receives[DEPTH];
 	unsigned int head, tail;
+	struct request { struct ibv_send_wr wr; struct ibv_sge sge; } in_flight[DEPTH];
+	unsigned int in_flight_count;
+	struct ibv_qp_cap sizes;
 };
 
 static struct qp *qps[MAX_OBJECTS];
+static bool paused;
+
+static void run_in_flight(struct qp *qp);
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *user,
 			     struct ibv_comp_channel *channel, int vector)
@@ -70,14 +79,17 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 	struct qp *qp;
 	LOCKED;
 
-	if (attr->qp_type != IBV_QPT_RC || attr->cap.max_inline_data || attr->cap.max_recv_wr > DEPTH)
+	if (attr->qp_type != IBV_QPT_RC && attr->qp_type != IBV_QPT_UD)
+		return errno = EOPNOTSUPP, NULL;
+	if (attr->cap.max_inline_data || attr->cap.max_send_wr > DEPTH || attr->cap.max_recv_wr > DEPTH)
 		return errno = EINVAL, NULL;
 	REQUIRE(++number < MAX_OBJECTS);
 	qp = qps[number] = calloc(1, sizeof(*qp));
 	qp->ibv = (struct ibv_qp){
-		.context = pd->context, .pd = pd, .qp_num = number,
+		.context = pd->context, .pd = pd, .qp_num = number, .qp_type = attr->qp_type,
 		.send_cq = attr->send_cq, .recv_cq = attr->recv_cq,
 	};
+	qp->sizes = attr->cap;
 	count_user(&qp->ibv, 1);
 	return &qp->ibv;
 }
@@ -86,6 +98,7 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 {
 	LOCKED;
 
+	counters.in_flight -= ((struct qp *)qp)->in_flight_count;
 	count_user(qp, -1);
 	qps[qp->qp_num] = NULL;
 	free(qp);
@@ -98,7 +111,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 
 	REQUIRE(mask & IBV_QP_STATE && (attr->qp_state == qp->state + 1 || attr->qp_state == IBV_QPS_ERR));
 	qp->state = attr->qp_state;
-	if (qp->state == IBV_QPS_RTR) {
+	if (qp->state == IBV_QPS_ERR)
+		run_in_flight((struct qp *)qp);
+	if (qp->state == IBV_QPS_RTR && qp->qp_type == IBV_QPT_RC) {
 		bool infiniband = device_of(qp->context)->infiniband;
 
 		REQUIRE(attr->ah_attr.is_global == !infiniband && (!infiniband || attr->ah_attr.dlid));
@@ -119,81 +134,149 @@ static int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv
 	return 0;
 }
 
-/* Where a key leads, if it may be used so. An ODP region needs the capability for the operation. */
-static char *reach(struct qp *qp, struct ibv_sge at, bool remote, unsigned int access, unsigned int operation)
+/* The region that a key names, if it may be used so. An ODP one needs the capability for the operation. */
+static struct mr *look_up(struct qp *qp, struct ibv_sge at, bool remote, unsigned int access, unsigned int operation)
 {
-	static char nothing;
+	struct device *device = device_of(qp->ibv.context);
+	unsigned long pageable = qp->ibv.qp_type == IBV_QPT_UD ? device->ud : device->rc;
 	struct mr *mr = find_mr(qp->ibv.pd, at.lkey, remote, at.addr, at.length, access);
 
-	if (!at.length)
-		return &nothing;
-	if (!mr || (mr->access & IBV_ACCESS_ON_DEMAND && !(device_of(qp->ibv.context)->rc & operation)))
-		return NULL;
-	return mr->mapping ? mr->mapping + mr->offset + (at.addr - mr->iova) : (char *)at.addr;
+	return mr && (!(mr->access & IBV_ACCESS_ON_DEMAND) || pageable & operation) ? mr : NULL;
 }
 
-static enum ibv_wc_status run(struct qp *qp, struct ibv_send_wr *wr)
+static void complete_receive(struct qp *qp, struct qp *sender, struct ibv_send_wr *wr, uint32_t len, bool immediate)
+{
+	complete(qp->ibv.recv_cq, (struct ibv_wc){
+		.wr_id = qp->receives[qp->head++ % DEPTH].id, .byte_len = len, .qp_num = qp->ibv.qp_num,
+		.src_qp = sender->ibv.qp_num, .imm_data = wr->imm_data, .wc_flags = immediate ? IBV_WC_WITH_IMM : 0,
+	});
+}
+
+static enum ibv_wc_status run_connected(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge here)
 {
 	bool read = wr->opcode == IBV_WR_RDMA_READ;
 	bool send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
 	bool immediate = wr->opcode == IBV_WR_SEND_WITH_IMM || wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
 	unsigned int operation = read ? IBV_ODP_SUPPORT_READ : send ? IBV_ODP_SUPPORT_SEND : IBV_ODP_SUPPORT_WRITE;
-	struct ibv_sge here = wr->num_sge ? *wr->sg_list : (struct ibv_sge){};
 	struct ibv_sge there = { wr->wr.rdma.remote_addr, here.length, wr->wr.rdma.rkey };
-	char *far, *near = reach(qp, here, false, read ? IBV_ACCESS_LOCAL_WRITE : 0, operation);
+	struct mr *far, *near = look_up(qp, here, false, read ? IBV_ACCESS_LOCAL_WRITE : 0, operation);
 	struct qp *peer = qps[qp->peer];
+	uint32_t len = here.length;
 
-	if (!near)
+	if (len && (!near || (!read && !move_bytes(near, here.addr, len, TO_WIRE))))
 		return IBV_WC_LOC_PROT_ERR;
 	if (!peer || peer->peer != qp->ibv.qp_num)
 		return IBV_WC_RETRY_EXC_ERR;
 	REQUIRE(!(send || immediate) || peer->head != peer->tail);
 	if (send) {
 		there = peer->receives[peer->head % DEPTH].sge;
-		REQUIRE(there.length >= here.length);
-		far = reach(peer, there, false, IBV_ACCESS_LOCAL_WRITE, IBV_ODP_SUPPORT_RECV);
+		REQUIRE(there.length >= len);
+		far = look_up(peer, there, false, IBV_ACCESS_LOCAL_WRITE, IBV_ODP_SUPPORT_RECV);
 	} else {
-		far = reach(peer, there, true, read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE, operation);
+		far = look_up(peer, there, true, read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE, operation);
 	}
-	if (!far)
+	if (len && (!far || !move_bytes(far, there.addr, len, read ? TO_WIRE : FROM_WIRE)))
 		return IBV_WC_REM_ACCESS_ERR;
-	memmove(read ? near : far, read ? far : near, here.length);
+	if (len && read && !move_bytes(near, here.addr, len, FROM_WIRE))
+		return IBV_WC_LOC_PROT_ERR;
 	if (send || immediate)
-		complete(peer->ibv.recv_cq, (struct ibv_wc){
-			.wr_id = peer->receives[peer->head++ % DEPTH].id, .byte_len = here.length,
-			.qp_num = qp->peer, .imm_data = wr->imm_data, .wc_flags = immediate ? IBV_WC_WITH_IMM : 0,
-		});
+		complete_receive(peer, qp, wr, len, immediate);
 	return IBV_WC_SUCCESS;
 }
 
-static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **refused)
+/* One that finds no receive is lost. The payload lands behind room for a global route header. */
+static enum ibv_wc_status run_datagram(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge here)
+{
+	struct mr *far, *near = look_up(qp, here, false, 0, IBV_ODP_SUPPORT_SEND);
+	uint32_t len = here.length, header = sizeof(struct ibv_grh);
+	struct ibv_sge there;
+	struct qp *peer;
+
+	REQUIRE((wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM) && wr->wr.ud.remote_qpn < MAX_OBJECTS);
+	if (len && (!near || !move_bytes(near, here.addr, len, TO_WIRE)))
+		return IBV_WC_LOC_PROT_ERR;
+	peer = qps[wr->wr.ud.remote_qpn];
+	if (!peer || peer->ibv.qp_type != IBV_QPT_UD || peer->head == peer->tail)
+		return IBV_WC_SUCCESS;
+	there = peer->receives[peer->head % DEPTH].sge;
+	far = look_up(peer, there, false, IBV_ACCESS_LOCAL_WRITE, IBV_ODP_SUPPORT_RECV);
+	REQUIRE(far && there.length >= header + len && move_bytes(far, there.addr + header, len, FROM_WIRE));
+	complete_receive(peer, qp, wr, header + len, wr->opcode == IBV_WR_SEND_WITH_IMM);
+	return IBV_WC_SUCCESS;
+}
+
+/* Runs a pair's requests in order, or flushes them once it has failed. */
+static void run_in_flight(struct qp *qp)
+{
+	for (struct request *next = qp->in_flight; next < qp->in_flight + qp->in_flight_count; next++) {
+		struct ibv_wc wc = { .wr_id = next->wr.wr_id, .qp_num = qp->ibv.qp_num };
+
+		if (qp->ibv.state == IBV_QPS_ERR)
+			wc.status = IBV_WC_WR_FLUSH_ERR;
+		else if (qp->ibv.qp_type == IBV_QPT_UD)
+			wc.status = run_datagram(qp, &next->wr, next->sge);
+		else
+			wc.status = run_connected(qp, &next->wr, next->sge);
+		if (wc.status)
+			qp->ibv.state = IBV_QPS_ERR;
+		if (wc.status || next->wr.send_flags & IBV_SEND_SIGNALED)
+			complete(qp->ibv.send_cq, wc);
+	}
+	counters.in_flight -= qp->in_flight_count;
+	qp->in_flight_count = 0;
+}
+
+static int post_send(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **refused)
+{
+	struct qp *qp = (struct qp *)ibv;
+	LOCKED;
+
+	REQUIRE(ibv->state >= IBV_QPS_RTS);
+	for (; wr; wr = wr->next) {
+		REQUIRE(!(wr->send_flags & IBV_SEND_INLINE) && wr->num_sge <= 1);
+		if (qp->in_flight_count == qp->sizes.max_send_wr) {
+			*refused = wr;
+			return ENOMEM;
+		}
+		qp->in_flight[qp->in_flight_count++] = (struct request){ *wr, wr->num_sge ? *wr->sg_list : (struct ibv_sge){} };
+		counters.in_flight++;
+		if (!paused || ibv->state == IBV_QPS_ERR)
+			run_in_flight(qp);
+	}
+	return 0;
+}
+
+/* While paused, posted requests stay in flight. They run when the pause ends. */
+void verbs_double_pause(bool on)
 {
 	LOCKED;
 
-	REQUIRE(qp->state >= IBV_QPS_RTS);
-	for (; wr; wr = wr->next) {
-		struct ibv_wc wc = { .wr_id = wr->wr_id, .qp_num = qp->qp_num };
-
-		REQUIRE(!(wr->send_flags & IBV_SEND_INLINE) && wr->num_sge <= 1);
-		wc.status = qp->state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : run((struct qp *)qp, wr);
-		if (wc.status)
-			qp->state = IBV_QPS_ERR;
-		if (wc.status || wr->send_flags & IBV_SEND_SIGNALED)
-			complete(qp->send_cq, wc);
-	}
-	return 0;
+	paused = on;
+	for (int number = 0; !paused && number < MAX_OBJECTS; number++)
+		if (qps[number])
+			run_in_flight(qps[number]);
 }
 
 const struct ibv_context_ops queue_ops = { .poll_cq = poll_cq, .post_send = post_send, .post_recv = post_recv };
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
-	return errno = EOPNOTSUPP, NULL;
+	struct ibv_ah *ah = malloc(sizeof(*ah));
+	LOCKED;
+
+	REQUIRE(attr->is_global == !device_of(pd->context)->infiniband);
+	*ah = (struct ibv_ah){ .context = pd->context, .pd = pd };
+	((struct pd *)pd)->users++;
+	return ah;
 }
 
 int ibv_destroy_ah(struct ibv_ah *ah)
 {
-	misuse(__func__, "a handle, and none can be made");
+	LOCKED;
+
+	((struct pd *)ah->pd)->users--;
+	free(ah);
+	return 0;
 }
 
 const char *ibv_wc_status_str(enum ibv_wc_status status)
