@@ -103,9 +103,9 @@ isolated! {
         let file = std::fs::File::from(memfd_create(c"gated", MFdFlags::empty()).unwrap());
         file.write_all_at(&vec![1; page()], 0).unwrap();
         let at = must!(mmap(0, page(), READ_WRITE, libc::MAP_SHARED, file.as_raw_fd(), 0));
-        let gate = ForeignUffd::gating(at, page()).unwrap();
+        let gate = ForeignUffd::on_minor_faults(at, page()).unwrap();
         drop(acquire(&domain, nic, at..at + page(), Access::LOCAL_WRITE).unwrap());
-        gate.admit(at, page()).unwrap();
+        gate.continue_pages(at, page()).unwrap();
     }
 
     fn two_domains_both_see_a_change(watch in WATCHING) {

@@ -17,7 +17,7 @@ mod stat;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A memory-registration cache for RDMA.
 #[derive(Parser)]
@@ -46,8 +46,8 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Doctor(options) => doctor::run(&options),
         Command::Stat(options) => stat::run(&options).map(|()| ExitCode::SUCCESS),
-        Command::Completions(options) => options.run().map(|()| ExitCode::SUCCESS),
-        Command::Manual(options) => options.run().map(|()| ExitCode::SUCCESS),
+        Command::Completions(options) => options.run(Cli::command()).map(|()| ExitCode::SUCCESS),
+        Command::Manual(options) => options.run(Cli::command()).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("pinfold: {error}");

@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use clap::{Args, Command, CommandFactory, ValueHint};
+use clap::{Args, Command, ValueHint};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 use pinfold::{Error, Result};
 
-use super::{Cli, output};
+use crate::output;
 
 /// The end of `pinfold --help`.
 pub(super) const OVERVIEW: &str = "Examples:
@@ -49,16 +49,16 @@ pub(super) struct Manual {
 }
 
 impl Completions {
-    pub(super) fn run(&self) -> Result<()> {
+    pub(super) fn run(&self, mut command: Command) -> Result<()> {
         let mut script = Vec::new();
-        clap_complete::generate(self.shell, &mut Cli::command(), "pinfold", &mut script);
+        clap_complete::generate(self.shell, &mut command, "pinfold", &mut script);
         output::print(&String::from_utf8_lossy(&script)).map(drop)
     }
 }
 
 impl Manual {
-    pub(super) fn run(&self) -> Result<()> {
-        let mut command = Cli::command().disable_help_subcommand(true);
+    pub(super) fn run(&self, mut command: Command) -> Result<()> {
+        command = command.disable_help_subcommand(true);
         command.build();
         match &self.folder {
             Some(folder) => write_pages(&command, folder),

@@ -90,7 +90,9 @@ impl Pd {
 
     /// Lets go of the whole address space, so that the owner may free the protection domain.
     pub(crate) fn release_whole_address_space(&self) {
-        lock(&self.paging.whole).clear();
+        // Deregistering may log, which runs the caller's code: drop the regions outside the lock.
+        let regions = std::mem::take(&mut *lock(&self.paging.whole));
+        drop(regions);
     }
 
     /// Has the NIC map pages of an on-demand region ahead of their use.

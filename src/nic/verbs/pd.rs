@@ -46,7 +46,7 @@ impl OdpMr {
 #[derive(Default)]
 pub(super) struct Paging {
     pub(super) capabilities: OnceLock<Result<OdpCapabilities>>,
-    /// The regions of the whole address space, by their rights.
+    /// The regions of the whole address space, by their access flags.
     pub(super) whole: Mutex<BTreeMap<u32, Arc<OdpMr>>>,
 }
 

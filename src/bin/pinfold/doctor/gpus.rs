@@ -4,8 +4,8 @@ use pinfold::hmem::{Driver, Kind, nearest_nics};
 use pinfold::{Access, Domain, Nic, Result};
 
 use super::container::Container;
+use super::files::is_on_the_bus;
 use super::finding::Finding;
-use super::is_on_the_bus;
 use crate::output::rounded_size;
 
 /// Large enough that no driver takes it from a shared block.

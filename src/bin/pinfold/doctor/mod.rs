@@ -1,6 +1,7 @@
 //! `pinfold doctor`: what works on this node, and the command that mends the rest.
 
 mod container;
+mod files;
 mod finding;
 mod gpus;
 mod nics;
@@ -8,8 +9,6 @@ mod process;
 mod self_test;
 mod watches;
 
-use std::fs;
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Args;
@@ -146,7 +145,7 @@ fn examine() -> Result<(Report, Vec<String>)> {
     let verdict = watches::chosen(&domain, &findings);
     let watch = domain.as_ref().ok().map(|domain| domain.watch().name());
     let mut nics_with_a_link = Vec::new();
-    // With no domain at all, the verdict says why.
+    // If no domain opens under any watch, NICs and GPUs go unchecked, and `verdict` says why.
     if let Ok(domain) = domain.or_else(|_| watches::open(Some(Watch::None))) {
         findings.extend(nics::check(&domain, container));
         findings.extend(gpus::check(&domain, container));
@@ -168,37 +167,4 @@ fn examine() -> Result<(Report, Vec<String>)> {
         self_test: Vec::new(),
     };
     Ok((report, nics_with_a_link))
-}
-
-/// A small file's text, trimmed.
-fn read(path: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_to_string(path).ok()?.trim().to_owned())
-}
-
-/// The names in a folder, sorted. An absent folder has none.
-fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
-    names.sort();
-    names
-}
-
-/// A path in sysfs, which `SYSFS_PATH` moves for this as it does for libibverbs.
-fn sysfs(path: &str) -> String {
-    let root = std::env::var("SYSFS_PATH").unwrap_or("/sys".into());
-    format!("{root}/{path}")
-}
-
-/// Whether there is a PCI device from this vendor, whose class starts as one of these does.
-fn is_on_the_bus(vendor: &str, classes: &[&str]) -> bool {
-    let bus = sysfs("bus/pci/devices");
-    names_in(&bus).iter().any(|address| {
-        let field = |name| read(format!("{bus}/{address}/{name}")).unwrap_or_default();
-        field("vendor") == vendor
-            && classes
-                .iter()
-                .any(|class| field("class").starts_with(class))
-    })
 }

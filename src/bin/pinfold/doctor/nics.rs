@@ -8,9 +8,10 @@ use pinfold::{
 };
 
 use super::container::Container;
+use super::files::{is_on_the_bus, names_in, read, sysfs};
 use super::finding::{Finding, quoted};
-use super::{is_on_the_bus, names_in, process, read, sysfs, watches};
-use crate::kit::verbs::errno_of;
+use super::{process, watches};
+use crate::kit::errno_of;
 
 const MELLANOX: &str = "0x15b3";
 const NETWORK_CLASS: &str = "0x02";

@@ -8,8 +8,8 @@ use nix::unistd::{Gid, Group};
 use pinfold::{Config, Domain, Result, Watch};
 
 use super::container::Container;
+use super::files::read;
 use super::finding::{Finding, Status, quoted};
-use super::read;
 use crate::output::rounded_size;
 
 const DEVICE: &str = "/dev/pinfold";
@@ -52,7 +52,7 @@ pub(super) fn module(container: Container) -> Vec<Finding> {
 
 /// The command that lets this user open a device.
 pub(super) fn permit(path: &str, errno: i32, container: Container) -> String {
-    // That is the device cgroup's answer; the file's mode gives EACCES.
+    // EPERM comes from the device cgroup; the file's mode gives EACCES.
     if errno == libc::EPERM && container != Container::None {
         return container.pass_device(path);
     }

@@ -121,7 +121,7 @@ pub struct Loopback {
 
 /// Which of a region's two keys a transfer proves.
 #[derive(Clone, Copy)]
-enum Key {
+enum TestedKey {
     Local(u64),
     Remote(u64),
 }
@@ -138,12 +138,12 @@ impl Loopback {
 
     /// The bytes that the NIC sees at `addr` through a local key.
     pub fn read_with_lkey(&mut self, addr: usize, len: usize, lkey: u64) -> Result<Vec<u8>> {
-        self.read(addr, len, Key::Local(lkey))
+        self.read(addr, len, TestedKey::Local(lkey))
     }
 
     /// The bytes that a peer sees at `addr` through a remote key.
     pub fn read_with_rkey(&mut self, addr: usize, len: usize, rkey: u64) -> Result<Vec<u8>> {
-        self.read(addr, len, Key::Remote(rkey))
+        self.read(addr, len, TestedKey::Remote(rkey))
     }
 
     /// Has the NIC write `bytes` at `addr` through a local key.
@@ -151,7 +151,7 @@ impl Loopback {
     /// # Safety
     /// Nothing holds a reference to the memory that the key reaches there.
     pub unsafe fn write_with_lkey(&mut self, addr: usize, lkey: u64, bytes: &[u8]) -> Result<()> {
-        self.write(addr, Key::Local(lkey), bytes)
+        self.write(addr, TestedKey::Local(lkey), bytes)
     }
 
     /// Has a peer write `bytes` at `addr` through a remote key.
@@ -159,18 +159,18 @@ impl Loopback {
     /// # Safety
     /// Nothing holds a reference to the memory that the key reaches there.
     pub unsafe fn write_with_rkey(&mut self, addr: usize, rkey: u64, bytes: &[u8]) -> Result<()> {
-        self.write(addr, Key::Remote(rkey), bytes)
+        self.write(addr, TestedKey::Remote(rkey), bytes)
     }
 
-    fn read(&mut self, addr: usize, len: usize, key: Key) -> Result<Vec<u8>> {
+    fn read(&mut self, addr: usize, len: usize, key: TestedKey) -> Result<Vec<u8>> {
         let mut bytes = vec![0; len];
         for (at, part) in (addr..).step_by(SCRATCH).zip(bytes.chunks_mut(SCRATCH)) {
             let (local, remote) = self.ends(at, part.len(), key);
             self.run(
                 local,
                 match key {
-                    Key::Local(_) => Operation::Write(remote),
-                    Key::Remote(_) => Operation::Read(remote),
+                    TestedKey::Local(_) => Operation::Write(remote),
+                    TestedKey::Remote(_) => Operation::Read(remote),
                 },
             )?;
             // SAFETY: the part fits the scratch buffer, which the NIC has finished with.
@@ -179,7 +179,7 @@ impl Loopback {
         Ok(bytes)
     }
 
-    fn write(&mut self, addr: usize, key: Key, bytes: &[u8]) -> Result<()> {
+    fn write(&mut self, addr: usize, key: TestedKey, bytes: &[u8]) -> Result<()> {
         for (at, part) in (addr..).step_by(SCRATCH).zip(bytes.chunks(SCRATCH)) {
             // SAFETY: the part fits the scratch buffer, which is idle.
             unsafe {
@@ -191,8 +191,8 @@ impl Loopback {
             self.run(
                 local,
                 match key {
-                    Key::Local(_) => Operation::Read(remote),
-                    Key::Remote(_) => Operation::Write(remote),
+                    TestedKey::Local(_) => Operation::Read(remote),
+                    TestedKey::Remote(_) => Operation::Write(remote),
                 },
             )?;
         }
@@ -200,11 +200,11 @@ impl Loopback {
     }
 
     /// The tested memory takes the side that its key is for, and the scratch buffer the other.
-    fn ends(&self, tested: usize, len: usize, key: Key) -> (Local, Remote) {
+    fn ends(&self, tested: usize, len: usize, key: TestedKey) -> (Local, Remote) {
         let (scratch, own) = (self.scratch.as_ptr().addr(), self.mr.keys());
         let ((addr, lkey), (far, rkey)) = match key {
-            Key::Local(lkey) => ((tested, lkey), (scratch, own.rkey)),
-            Key::Remote(rkey) => ((scratch, own.lkey), (tested, rkey)),
+            TestedKey::Local(lkey) => ((tested, lkey), (scratch, own.rkey)),
+            TestedKey::Remote(rkey) => ((scratch, own.lkey), (tested, rkey)),
         };
         (
             Local { addr, len, lkey },

@@ -10,6 +10,8 @@ pub mod verbs;
 
 use nix::unistd::{SysconfVar, sysconf};
 
+pub(crate) use self::verbs::errno_of;
+
 /// What stands for an io_uring among the names of NICs.
 pub const IO_URING: &str = "io_uring";
 

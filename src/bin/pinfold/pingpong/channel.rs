@@ -10,9 +10,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use pinfold::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
-use super::options::Plan;
+use super::options::Workload;
 use super::report::{EndReport, Report};
-use crate::kit::verbs::errno_of;
+use crate::kit::errno_of;
 
 const DEFAULT_PORT: u16 = 18515;
 const LONGEST_LINE: usize = 32 << 20;
@@ -21,7 +21,7 @@ const LONGEST_LINE: usize = 32 << 20;
 #[derive(Serialize, Deserialize)]
 pub(super) enum Message {
     #[serde(rename = "pinfold pingpong 1")]
-    Hello(Plan),
+    Hello(Workload),
     Addresses(Vec<Vec<u8>>),
     Connected,
     Finished(EndReport),

@@ -126,7 +126,7 @@ fn choose(pds: &[(Nic, Arc<RawPd>)], options: &Options, count: usize) -> Result<
         _ => {
             let mut chosen: Vec<(Nic, Port)> = Vec::new();
             for name in names {
-                // Opening it settles its spelling, or says why it is not among the others.
+                // Opening the device gives its exact name, or the reason why the domain lacks it.
                 let device = RawPd::open(name)?;
                 let found = pds.iter().find(|(nic, pd)| {
                     pd.name() == device.name() && chosen.iter().all(|(earlier, _)| earlier != nic)
@@ -146,7 +146,7 @@ fn choose(pds: &[(Nic, Arc<RawPd>)], options: &Options, count: usize) -> Result<
         .take(count)
         .collect();
     if active.is_empty() {
-        // For its reason.
+        // No port is usable: fail with the first NIC's reason.
         pick(&pds[0])?;
     }
     Ok(active)

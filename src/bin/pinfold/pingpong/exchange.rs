@@ -46,8 +46,8 @@ impl Exchange<'_> {
     pub(super) fn send(&mut self) -> Result<()> {
         self.buffer.stage(Half::Outgoing)?;
         let (local, source, _lease) = self.lease(Half::Outgoing)?;
-        self.link.tell(source, self.channel)?;
-        let target = self.link.hear(self.channel)?;
+        self.link.send_note(source, self.channel)?;
+        let target = self.link.receive_note(self.channel)?;
         let operation = match self.verb {
             Verb::Send => Operation::Send,
             Verb::Write => Operation::Write(target),
@@ -58,7 +58,7 @@ impl Exchange<'_> {
     }
 
     pub(super) fn receive(&mut self) -> Result<()> {
-        let source = self.link.hear(self.channel)?;
+        let source = self.link.receive_note(self.channel)?;
         let (local, target, _lease) = self.lease(Half::Incoming)?;
         if self.verb == Verb::Read {
             // SAFETY: `self` holds the only borrow of the buffer.
@@ -66,7 +66,7 @@ impl Exchange<'_> {
                 self.link
                     .transfer(Operation::Read(source), local, self.channel)
             }?;
-            self.link.tell(Remote::default(), self.channel)?;
+            self.link.send_note(Remote::default(), self.channel)?;
         } else {
             let is_send = self.verb == Verb::Send;
             // SAFETY: as above.
@@ -74,7 +74,7 @@ impl Exchange<'_> {
                 self.link
                     .expect(if is_send { local } else { Local::default() })
             }?;
-            self.link.tell(target, self.channel)?;
+            self.link.send_note(target, self.channel)?;
             if self.link.finish(self.channel)?.received() != local.len && is_send {
                 return Err(unexpected());
             }

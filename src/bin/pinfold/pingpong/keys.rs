@@ -8,7 +8,7 @@ use pinfold::{
 use super::buffer::{Buffer, Half};
 use super::options::{OdpMode, OdpScope as Scope, Options, Verb};
 
-/// The least that a half of the buffer needs.
+/// The least rights that a half of the buffer needs.
 pub(super) fn rights(verb: Verb, half: Half) -> Access {
     match (verb, half) {
         (Verb::Read, Half::Outgoing) => Access::REMOTE_READ,
@@ -91,7 +91,7 @@ impl KeySource {
                 None => self.on_demand.push((nic, half, lease)),
             }
         }
-        // What a fallback registered must not pass for the first message's hit.
+        // A fallback leaves a region cached, which would make the first message a hit.
         self.domain.flush()?;
         Ok(fallbacks)
     }

@@ -13,38 +13,38 @@ use crate::kit::verbs::queue::{
 };
 
 /// No more notes than this are ever on their way in one direction.
-const SLOTS: usize = 4;
+const DEPTH: usize = 4;
 /// An address and a key, each little-endian.
 type Note = [[u8; 8]; 2];
 
 pub(super) struct Link {
     data: RcQueue,
     notes: RcQueue,
-    /// Of `data`, which has one request at a time.
+    /// The completions of `data`, which has one request at a time.
     transfers: Arc<CompletionQueue>,
     notes_sent: Arc<CompletionQueue>,
     notes_received: Arc<CompletionQueue>,
     /// Registered beside the cache, to keep out of its counters.
     mr: BareMr,
-    /// `SLOTS` notes to receive, then as many to send.
-    slots: MmapRaw,
-    told: usize,
+    /// `DEPTH` notes to receive, then as many to send.
+    memory: MmapRaw,
+    sent: usize,
 }
 
 impl Link {
     pub(super) fn new(port: &Port, channel: &Channel) -> Result<Self> {
         let options = QueueOptions {
-            send_depth: SLOTS as u32,
-            receive_depth: SLOTS as u32,
+            send_depth: DEPTH as u32,
+            receive_depth: DEPTH as u32,
             max_inline: size_of::<Note>() as u32,
             timeout: channel.patience,
         };
-        let completions = || CompletionQueue::new(port.pd(), 2 * SLOTS as u32);
+        let completions = || CompletionQueue::new(port.pd(), 2 * DEPTH as u32);
         let (transfers, notes_sent, notes_received) =
             (completions()?, completions()?, completions()?);
-        let slots = MmapMut::map_anon(2 * SLOTS * size_of::<Note>());
-        let slots =
-            MmapRaw::from(slots.map_err(|error| Error::system(error, "cannot map memory"))?);
+        let memory = MmapMut::map_anon(2 * DEPTH * size_of::<Note>());
+        let memory =
+            MmapRaw::from(memory.map_err(|error| Error::system(error, "cannot map memory"))?);
         let link = Self {
             data: RcQueue::new(port, &transfers, &transfers, &options)?,
             notes: RcQueue::new(port, &notes_sent, &notes_received, &options)?,
@@ -55,15 +55,15 @@ impl Link {
             mr: unsafe {
                 BareMr::new(
                     port.pd(),
-                    slots.as_ptr().addr(),
-                    slots.len(),
+                    memory.as_ptr().addr(),
+                    memory.len(),
                     Access::LOCAL_WRITE,
                 )
             }?,
-            slots,
-            told: 0,
+            memory,
+            sent: 0,
         };
-        (0..SLOTS).try_for_each(|slot| link.expect_note(slot))?;
+        (0..DEPTH).try_for_each(|index| link.expect_note(index))?;
         Ok(link)
     }
 
@@ -81,8 +81,8 @@ impl Link {
         self.notes.connect(&Address::from_bytes(notes)?)
     }
 
-    fn slot(&self, slot: usize) -> (*mut Note, Local) {
-        let note = self.slots.as_mut_ptr().cast::<Note>().wrapping_add(slot);
+    fn note(&self, index: usize) -> (*mut Note, Local) {
+        let note = self.memory.as_mut_ptr().cast::<Note>().wrapping_add(index);
         (
             note,
             Local {
@@ -93,22 +93,21 @@ impl Link {
         )
     }
 
-    fn expect_note(&self, slot: usize) -> Result<()> {
-        // SAFETY: the slot outlives the queue, and is not read until the receive completes.
-        unsafe { self.notes.post_receive(slot as u64, self.slot(slot).1) }
+    fn expect_note(&self, index: usize) -> Result<()> {
+        // SAFETY: the note's memory outlives the queue, and is not read until the receive completes.
+        unsafe { self.notes.post_receive(index as u64, self.note(index).1) }
     }
 
-    /// Sends a note.
-    pub(super) fn tell(&mut self, place: Remote, channel: &mut Channel) -> Result<()> {
-        if self.told >= SLOTS {
+    pub(super) fn send_note(&mut self, remote: Remote, channel: &mut Channel) -> Result<()> {
+        if self.sent >= DEPTH {
             wait(&self.notes_sent, channel)?;
         }
-        let (note, local) = self.slot(SLOTS + self.told % SLOTS);
-        self.told += 1;
+        let (note, local) = self.note(DEPTH + self.sent % DEPTH);
+        self.sent += 1;
         let inline = local.len <= self.notes.max_inline();
-        // SAFETY: the slot outlives the queue, and its last send has completed.
+        // SAFETY: the note's memory outlives the queue, and its last send has completed.
         unsafe {
-            note.write([place.addr, place.rkey].map(u64::to_le_bytes));
+            note.write([remote.addr, remote.rkey].map(u64::to_le_bytes));
             Ok(self.notes.post(&[Work {
                 inline,
                 ..Work::new(0, Operation::Send, local)
@@ -117,11 +116,11 @@ impl Link {
     }
 
     /// Waits for the peer's next note.
-    pub(super) fn hear(&self, channel: &mut Channel) -> Result<Remote> {
-        let slot = wait(&self.notes_received, channel)?.id() as usize;
-        // SAFETY: the receive into this slot has completed.
-        let [addr, rkey] = unsafe { self.slot(slot).0.read() }.map(u64::from_le_bytes);
-        self.expect_note(slot)?;
+    pub(super) fn receive_note(&self, channel: &mut Channel) -> Result<Remote> {
+        let index = wait(&self.notes_received, channel)?.id() as usize;
+        // SAFETY: the receive into this note has completed.
+        let [addr, rkey] = unsafe { self.note(index).0.read() }.map(u64::from_le_bytes);
+        self.expect_note(index)?;
         Ok(Remote { addr, rkey })
     }
 

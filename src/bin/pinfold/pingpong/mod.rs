@@ -14,7 +14,7 @@ mod session;
 use self::channel::{Channel, Message, unexpected};
 use self::end::End;
 pub(super) use self::options::Options;
-use self::options::Plan;
+use self::options::Workload;
 use self::report::Report;
 use self::session::{Role, Session};
 use super::output::{is_emulated, print};
@@ -27,17 +27,18 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let end = End::open(options, 1)?;
     let report = if let Some(address) = &options.listen {
         drop(end);
-        telling_failure(
+        reporting_failure(
             Channel::accept(address, options.timeout, patience)?,
             |channel| server(channel, options),
         )?
     } else {
-        let plan = options.plan(
+        let workload = options.workload(
             end.used.len(),
             memlock::limit().map_or(usize::MAX, |limit| limit as usize),
         )?;
-        let client =
-            |channel| telling_failure(channel, |channel| client(end, channel, options, &plan));
+        let client = |channel| {
+            reporting_failure(channel, |channel| client(end, channel, options, &workload))
+        };
         match &options.connect {
             Some(address) => client(Channel::connect(address, patience)?)?,
             None => both_ends(options, client)?,
@@ -54,13 +55,13 @@ pub(super) fn run(options: &Options) -> Result<()> {
 fn both_ends(options: &Options, client: impl FnOnce(Channel) -> Result<Report>) -> Result<Report> {
     let [near, far] = Channel::pair(options.patience())?;
     std::thread::scope(|scope| {
-        let server = scope.spawn(|| telling_failure(far, |channel| server(channel, options)));
+        let server = scope.spawn(|| reporting_failure(far, |channel| server(channel, options)));
         let report = client(near);
         let served = server
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         match (report, served) {
-            // The cause, rather than its echo.
+            // The client saw only that its peer failed, and the server's error says why.
             (Err(echo), Err(cause))
                 if echo.kind() == ErrorKind::Peer && cause.kind() != ErrorKind::Peer =>
             {
@@ -71,21 +72,27 @@ fn both_ends(options: &Options, client: impl FnOnce(Channel) -> Result<Report>) 
     })
 }
 
-fn telling_failure(
+/// Runs one side, and sends its error to the peer.
+fn reporting_failure(
     mut channel: Channel,
     side: impl FnOnce(&mut Channel) -> Result<Report>,
 ) -> Result<Report> {
     side(&mut channel).inspect_err(|error| drop(channel.send(&Message::Failed(error.to_string()))))
 }
 
-fn client(end: End, channel: &mut Channel, options: &Options, plan: &Plan) -> Result<Report> {
-    channel.send(&Message::Hello(plan.clone()))?;
-    let mut session = Session::connect(end, Role::Client, channel, options, plan)?;
+fn client(
+    end: End,
+    channel: &mut Channel,
+    options: &Options,
+    workload: &Workload,
+) -> Result<Report> {
+    channel.send(&Message::Hello(workload.clone()))?;
+    let mut session = Session::connect(end, Role::Client, channel, options, workload)?;
     let (rows, client) = session.run()?;
     let Message::Finished(server) = session.channel().receive()? else {
         return Err(unexpected());
     };
-    let (rounds, remap_every) = (plan.rounds, plan.remap_every);
+    let (rounds, remap_every) = (workload.rounds, workload.remap_every);
     let report = Report {
         emulated: is_emulated(),
         rounds,
@@ -101,16 +108,16 @@ fn client(end: End, channel: &mut Channel, options: &Options, plan: &Plan) -> Re
 }
 
 fn server(channel: &mut Channel, options: &Options) -> Result<Report> {
-    let Message::Hello(plan) = channel.receive()? else {
+    let Message::Hello(workload) = channel.receive()? else {
         return Err(unexpected());
     };
-    plan.check()?;
+    workload.check()?;
     let mut session = Session::connect(
-        End::open(options, plan.nics)?,
+        End::open(options, workload.nics)?,
         Role::Server,
         channel,
         options,
-        &plan,
+        &workload,
     )?;
     let (_, report) = session.run()?;
     session.channel().send(&Message::Finished(report))?;

@@ -1,4 +1,4 @@
-//! The command line, and the plan that the client makes of it.
+//! The command line, and the workload that the client makes of it.
 
 use std::time::Duration;
 
@@ -167,7 +167,7 @@ fn timeout(text: &str) -> Result<Duration, String> {
 
 /// What both ends run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Plan {
+pub(super) struct Workload {
     pub operations: Vec<Verb>,
     pub sizes: Vec<usize>,
     pub rounds: u32,
@@ -181,11 +181,11 @@ impl Options {
     }
 
     /// `memlock` is how many bytes this process may pin.
-    pub(super) fn plan(&self, nics: usize, memlock: usize) -> Result<Plan> {
+    pub(super) fn workload(&self, nics: usize, memlock: usize) -> Result<Workload> {
         // Two ends with two buffers each, counted once per NIC, within half of the limit.
         let affordable = |size: &usize| *size <= 4096 || size * 4 * nics <= memlock / 2;
         let rounds = self.rounds.unwrap_or(if is_emulated() { 12 } else { 500 });
-        let plan = Plan {
+        let workload = Workload {
             operations: match self.operations.as_slice() {
                 [] => Verb::value_variants().to_vec(),
                 chosen => chosen.to_vec(),
@@ -201,12 +201,12 @@ impl Options {
             remap_every: self.remap_every.unwrap_or(rounds.div_ceil(2).min(100)),
             nics,
         };
-        plan.check().map(|()| plan)
+        workload.check().map(|()| workload)
     }
 }
 
-impl Plan {
-    /// A server takes its plan from the network.
+impl Workload {
+    /// A server takes its workload from the network.
     pub(super) fn check(&self) -> Result<()> {
         let sane = [self.operations.len(), self.sizes.len(), self.nics]
             .iter()

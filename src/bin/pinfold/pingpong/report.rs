@@ -49,7 +49,7 @@ pub(super) struct EndReport {
     pub verified_bytes: u64,
     pub remaps: u64,
     pub remaps_at_same_address: u64,
-    /// Of the cached column, and of the step on one region.
+    /// Registrations of the cached column, and of the step on one region.
     pub registrations: u64,
     pub kernel_registrations: u64,
     /// Where this end did other than what was asked, and why.

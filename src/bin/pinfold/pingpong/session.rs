@@ -11,7 +11,7 @@ use super::end::End;
 use super::exchange::Exchange;
 use super::keys::KeySource;
 use super::link::Link;
-use super::options::{Options, Plan, Verb};
+use super::options::{Options, Verb, Workload};
 use super::report::{EndReport, Measure, Row};
 use crate::kit::verbs::queue::Remote;
 
@@ -34,7 +34,7 @@ pub(super) struct Session<'a> {
     role: Role,
     channel: &'a mut Channel,
     options: &'a Options,
-    plan: &'a Plan,
+    workload: &'a Workload,
     rounds_done: u64,
 }
 
@@ -44,12 +44,12 @@ impl<'a> Session<'a> {
         role: Role,
         channel: &'a mut Channel,
         options: &'a Options,
-        plan: &'a Plan,
+        workload: &'a Workload,
     ) -> Result<Self> {
-        if end.used.len() != plan.nics {
+        if end.used.len() != workload.nics {
             let cause = format!(
                 "the client uses {} NICs and the server {}",
-                plan.nics,
+                workload.nics,
                 end.used.len()
             );
             return Err(Error::invalid(cause).remedy("give both ends as many with --nics"));
@@ -79,7 +79,7 @@ impl<'a> Session<'a> {
                 role,
                 channel,
                 options,
-                plan,
+                workload,
                 rounds_done: 0,
             }),
             _ => Err(unexpected()),
@@ -91,8 +91,8 @@ impl<'a> Session<'a> {
         let show_progress = self.role == Role::Client && std::io::stderr().is_terminal();
         let progress = |text: String| show_progress.then(|| eprint!("{text:32}\r"));
         let mut rows = Vec::new();
-        for &operation in &self.plan.operations {
-            for &size in &self.plan.sizes {
+        for &operation in &self.workload.operations {
+            for &size in &self.workload.sizes {
                 progress(format!("{operation}, {size} bytes"));
                 let cached = self.measure(operation, size, Column::Cached)?;
                 let uncached = self.measure(operation, size, Column::Uncached)?;
@@ -116,7 +116,7 @@ impl<'a> Session<'a> {
         Ok((rows, report))
     }
 
-    /// The connections stay up while the ends say their last words, so that no request is cut off.
+    /// The connections stay up while the ends swap their reports, so that no request is cut off.
     pub(super) fn channel(&mut self) -> &mut Channel {
         self.channel
     }
@@ -144,8 +144,8 @@ impl<'a> Session<'a> {
             &mut *self.channel,
         );
         match self.role {
-            Role::Client => drop(link.hear(channel)?),
-            Role::Server => link.tell(Remote::default(), channel)?,
+            Role::Client => drop(link.receive_note(channel)?),
+            Role::Server => link.send_note(Remote::default(), channel)?,
         }
         let mut exchange = Exchange {
             link,
@@ -169,11 +169,11 @@ impl<'a> Session<'a> {
     }
 
     fn measure(&mut self, verb: Verb, size: usize, column: Column) -> Result<Measure> {
-        let Plan {
+        let Workload {
             rounds,
             remap_every,
             ..
-        } = *self.plan;
+        } = *self.workload;
         let mut buffer = Buffer::new(self.end.placement, size)?;
         let mut keys = self.keys(verb, &buffer, column)?;
         let (before, mut times) = (keys.domain.stats(), Vec::new());
@@ -189,7 +189,7 @@ impl<'a> Session<'a> {
                 }
             }
             times.push(self.round(round as usize % self.links.len(), verb, &keys, &mut buffer)?);
-            // Device memory is cached under every watch.
+            // Device memory is cached even under `none`, and this column must register every time.
             if column == Column::Uncached && keys.domain.stats().regions > 0 {
                 keys.domain.flush()?;
             }
@@ -241,11 +241,11 @@ impl<'a> Session<'a> {
                 .collect::<Result<Vec<_>>>()
         };
         let before = counts()?;
-        let size = self.plan.sizes.iter().copied().max().unwrap_or(1);
+        let size = self.workload.sizes.iter().copied().max().unwrap_or(1);
         let mut buffer = Buffer::new(self.end.placement, size)?;
         let keys = KeySource::one_lease(&domain, self.end.used[0].0, &buffer)?;
         for link in 0..self.links.len() {
-            for &verb in &self.plan.operations {
+            for &verb in &self.workload.operations {
                 self.round(link, verb, &keys, &mut buffer)?;
                 self.end.report.nics[self.end.used[link].0.index() as usize].region_messages += 2;
             }
@@ -257,7 +257,7 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Every other watch has to notice for itself.
+/// Only `manual` is told of an unmap: the run tests that the other watches see it.
 fn report_unmap(domain: &Domain, buffer: &Buffer) -> Result<()> {
     let (addr, len) = buffer.whole();
     match domain.watch() {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use pinfold::{Error, ErrorKind, Result};
 
-use crate::kit::verbs::errno_of;
+use crate::kit::errno_of;
 
 // The format is fixed, since commands and libraries of different releases meet here.
 /// How a board's memfd is named. The process id, the domain's number, and the descriptor and inode
@@ -24,25 +24,25 @@ pub(super) struct Board {
     pub number: u64,
     pub command: String,
     pub is_stopped: bool,
-    file: Descriptor,
-    bell: Descriptor,
+    file: ProcFd,
+    pipe: ProcFd,
 }
 
-/// Another process's descriptor, and what `/proc` calls the file that should be behind it.
-struct Descriptor {
+/// Another process's file descriptor, and what `/proc` calls the file that should be behind it.
+struct ProcFd {
     path: PathBuf,
     target: PathBuf,
 }
 
-impl Descriptor {
+impl ProcFd {
     /// The number may stand for another file by now, and merely opening that could disturb it.
     fn open(&self, write: bool) -> io::Result<File> {
         let mut options = File::options();
-        let held = options
+        let handle = options
             .read(true)
             .custom_flags(libc::O_PATH)
             .open(&self.path)?;
-        let own = format!("/proc/self/fd/{}", held.as_raw_fd());
+        let own = format!("/proc/self/fd/{}", handle.as_raw_fd());
         if fs::read_link(&own)? != self.target {
             return Err(io::ErrorKind::NotFound.into());
         }
@@ -54,7 +54,7 @@ impl Descriptor {
 impl Board {
     /// Wakes the domain's thread, which then posts.
     pub fn ask(&self) -> io::Result<()> {
-        self.bell.open(true)?.write_all(&[ASK])
+        self.pipe.open(true)?.write_all(&[ASK])
     }
 
     /// The lines of the last posting, unless there is none or it is being written.
@@ -121,20 +121,20 @@ fn boards_of(pid: u32) -> io::Result<Vec<Board>> {
     for entry in fs::read_dir(folder.join("fd"))? {
         let path = entry?.path();
         match fs::read_link(&path) {
-            Ok(target) => boards.extend(board_at(pid, &folder, Descriptor { path, target })),
+            Ok(target) => boards.extend(board_at(pid, &folder, ProcFd { path, target })),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
-            // It has just been closed.
+            // The file has just been closed.
             Err(_) => {}
         }
     }
     Ok(boards)
 }
 
-fn board_at(pid: u32, folder: &Path, file: Descriptor) -> Option<Board> {
+fn board_at(pid: u32, folder: &Path, file: ProcFd) -> Option<Board> {
     let name = file.target.to_str()?.strip_prefix("/memfd:")?;
     let mut words = name.strip_prefix(NAME)?.split_whitespace();
     let mut next = || words.next()?.parse::<u64>().ok();
-    let (owner, number, bell, inode) = (next()?, next()?, next()?, next()?);
+    let (owner, number, pipe, inode) = (next()?, next()?, next()?, next()?);
 
     let text =
         |name| Some(String::from_utf8_lossy(&fs::read(folder.join(name)).ok()?).into_owned());
@@ -149,8 +149,8 @@ fn board_at(pid: u32, folder: &Path, file: Descriptor) -> Option<Board> {
         command: command.strip_suffix('\n')?.to_owned(),
         is_stopped: field("State:")?.trim_start().starts_with('T'),
         file,
-        bell: Descriptor {
-            path: folder.join(format!("fd/{bell}")),
+        pipe: ProcFd {
+            path: folder.join(format!("fd/{pipe}")),
             target: format!("pipe:[{inode}]").into(),
         },
     })
@@ -177,10 +177,10 @@ mod tests {
     #[test]
     fn a_descriptor_that_was_reused_is_left_alone() {
         let file = tempfile::tempfile().unwrap();
-        let bell = Descriptor {
+        let pipe = ProcFd {
             path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(),
             target: "pipe:[1]".into(),
         };
-        assert_eq!(bell.open(true).unwrap_err().kind(), io::ErrorKind::NotFound);
+        assert_eq!(pipe.open(true).unwrap_err().kind(), io::ErrorKind::NotFound);
     }
 }

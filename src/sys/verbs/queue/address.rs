@@ -53,7 +53,7 @@ impl Address {
                 ethernet: bytes[1] & 2 != 0,
             }
         });
-        // Whatever was out of range does not survive the way back.
+        // A field that was out of range has been changed, and so encodes to other bytes.
         parsed
             .filter(|parsed| parsed.to_bytes() == bytes)
             .ok_or_else(|| {

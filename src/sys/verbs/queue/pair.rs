@@ -171,7 +171,7 @@ impl Pair {
             .map_err(|error| self.refusal(error))
     }
 
-    /// Posts a batch in order. `direct` completes each request.
+    /// Posts a batch in order. `direct` fills in what is special to the transport.
     ///
     /// # Safety
     /// As for [`RcQueue::post`](super::RcQueue::post).
@@ -185,7 +185,7 @@ impl Pair {
                 .map_err(|error| Refused { posted: 0, error })?;
         }
         let mut room = MaybeUninit::<[(ibv_send_wr, ibv_sge); CHAIN]>::uninit();
-        let slots = room.as_mut_ptr().cast::<(ibv_send_wr, ibv_sge)>();
+        let requests = room.as_mut_ptr().cast::<(ibv_send_wr, ibv_sge)>();
         for (done, chain) in (0..).step_by(CHAIN).zip(batch.chunks(CHAIN)) {
             let mut first = ptr::null_mut();
             for (at, work) in chain.iter().enumerate().rev() {
@@ -193,10 +193,10 @@ impl Pair {
                 direct(&mut request);
                 // SAFETY: a chain is no longer than `room`.
                 unsafe {
-                    let slot = slots.add(at);
-                    (request.next, request.sg_list) = (first, &raw mut (*slot).1);
-                    slot.write((request, entry));
-                    first = &raw mut (*slot).0;
+                    let cell = requests.add(at);
+                    (request.next, request.sg_list) = (first, &raw mut (*cell).1);
+                    cell.write((request, entry));
+                    first = &raw mut (*cell).0;
                 }
             }
             let mut refused = first;

@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{self, ForkResult, Pid};
 
-use super::{Step, refused, skip};
+use super::step::{Step, refused, skip};
 
 const STACK: usize = 1 << 20;
 

@@ -10,9 +10,11 @@ use libc::{MAP_FIXED, MAP_FIXED_NOREPLACE, MREMAP_FIXED, MREMAP_MAYMOVE};
 use nix::unistd::Pid;
 
 use super::actors::Sleeper;
-use super::foreign::{ForeignUffd, MOVE};
-use super::memory::{PAGES, Scene};
-use super::{Step, Verdict, device, refused, skip};
+use super::device;
+use super::foreign::ForeignUffd;
+use super::report::Verdict;
+use super::scene::{PAGES, Scene};
+use super::step::{Step, refused, skip};
 use crate::kit::page_size;
 
 pub(super) const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -35,8 +37,13 @@ pub(super) fn write_to(path: &str, text: &str) -> Step {
     fs::write(path, text).map_err(|error| refused(path, error))
 }
 
+fn iovec(addr: usize, iov_len: usize) -> libc::iovec {
+    let iov_base = std::ptr::with_exposed_provenance_mut(addr);
+    libc::iovec { iov_base, iov_len }
+}
+
 impl Scene {
-    /// The address and length of some pages. All the buffer's stand for its whole mapping.
+    /// The address and length of some pages. [`ALL`] means the buffer's whole mapping.
     pub(super) fn span(&self, pages: Range<usize>) -> (usize, usize) {
         let len = if pages == ALL {
             self.mapped
@@ -120,10 +127,10 @@ impl Scene {
         let fd = raw!(SYS_pidfd_open(process.as_raw(), 0))?;
         // SAFETY: the descriptor is new, so nobody else owns it.
         let fd = unsafe { OwnedFd::from_raw_fd(fd as i32) };
-        let vector = [self.addr, self.len];
+        let vector = iovec(self.addr, self.len);
         raw!(SYS_process_madvise(
             fd.as_raw_fd(),
-            vector.as_ptr(),
+            &raw const vector,
             1,
             advice,
             0
@@ -153,7 +160,7 @@ impl Scene {
         call!(memset(self.span(SPARE).0, 0xa5, self.len))
     }
 
-    /// Has the cache take up some pages, and with them, under `uffd`, their whole mapping.
+    /// Caches some pages. Under `uffd`, that puts their whole mapping under watch.
     pub(super) fn lease(&self, pages: Range<usize>) -> Step {
         let ((addr, len), (domain, nic)) = (self.span(pages), &self.cache);
         // SAFETY: no remote right is asked for.
@@ -226,12 +233,15 @@ impl Scene {
 
     pub(super) fn write_process(&self, process: Pid) -> Step {
         let bytes = vec![0xa5u8; self.len];
-        let (from, to) = ([bytes.as_ptr().addr(), self.len], [self.addr, self.len]);
+        let (from, to) = (
+            iovec(bytes.as_ptr().expose_provenance(), self.len),
+            iovec(self.addr, self.len),
+        );
         raw!(SYS_process_vm_writev(
             process.as_raw(),
-            from.as_ptr(),
+            &raw const from,
             1,
-            to.as_ptr(),
+            &raw const to,
             1,
             0
         ))
@@ -275,33 +285,32 @@ impl Scene {
     }
 
     /// Discards the pages, and has the application's userfaultfd put others there.
-    pub(super) fn refill(&self, how: u8) -> Step {
+    pub(super) fn refill(&self, fill: fn(&ForeignUffd, usize, usize, usize) -> Step) -> Step {
         let spare = self.map_spare()?;
         self.advise(libc::MADV_DONTNEED)?;
         self.foreign
             .iter()
-            .try_for_each(|uffd| uffd.fill(how, self.addr, spare, self.len))
+            .try_for_each(|uffd| fill(uffd, self.addr, spare, self.len))
     }
 
     pub(super) fn move_pages_out(&self) -> Step {
         self.map_over(SPARE)?;
         let spare = self.span(SPARE).0;
-        unless_pinned(ForeignUffd::on(spare, self.len)?.fill(MOVE, spare, self.addr, self.len))
+        unless_pinned(ForeignUffd::on(spare, self.len)?.move_pages(spare, self.addr, self.len))
     }
 
     /// Asks for the pages on each NUMA node in turn.
     pub(super) fn migrate(&self) -> Step {
-        const BIND: usize = 2;
-        const MOVE_PAGES: usize = 2;
+        const MPOL_MF_MOVE: usize = 2;
         let moved_to = |node: &usize| {
             let mask = [1u64 << node];
             raw!(SYS_mbind(
                 self.addr,
                 self.mapped,
-                BIND,
+                libc::MPOL_BIND,
                 mask.as_ptr(),
                 65,
-                MOVE_PAGES
+                MPOL_MF_MOVE
             ))
             .is_ok()
         };

@@ -1,36 +1,26 @@
 //! The table. It follows the kernel's callers of `mmu_notifier_range_init`.
 
 use libc::*;
+use linux_raw_sys::general;
 use nix::sys::memfd::MFdFlags;
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 
-use self::Effect::{Keeps, MayReplace, Replaces};
 use super::actors::{Child, in_child, in_debugger, in_thread, in_twin};
 use super::calls::{ALL, ANONYMOUS, READ_WRITE, SPARE, unless_pinned, write_to};
-use super::foreign::{COPY, MOVE};
+use super::foreign::ForeignUffd;
 use super::memory::Memory::{self, *};
-use super::memory::{PAGES, Scene, memfd};
-use super::{Row, Step, Verdict};
+use super::report::Effect::{self, Keeps, MayReplace, Replaces};
+use super::report::{Row, Verdict};
+use super::scene::{PAGES, Scene};
+use super::setup::memfd;
+use super::step::Step;
 use crate::kit::page_size;
 
-const MADV_SOFT_OFFLINE: i32 = 101;
-const MADV_GUARD_INSTALL: i32 = 102;
-const MADV_GUARD_REMOVE: i32 = 103;
+const MADV_SOFT_OFFLINE: i32 = general::MADV_SOFT_OFFLINE as i32;
+const MADV_GUARD_INSTALL: i32 = general::MADV_GUARD_INSTALL as i32;
+const MADV_GUARD_REMOVE: i32 = general::MADV_GUARD_REMOVE as i32;
 const MIDDLE: std::ops::Range<usize> = HALF..HALF + 1;
 const HALF: usize = PAGES / 2;
-
-/// What a change does to pages that are pinned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Effect {
-    /// Others take their place: a cache that misses it is stale.
-    Replaces,
-    /// They stay: under `module` it must cost no registration.
-    Keeps,
-    /// It depends on the kernel or the file system, or they leave and come back.
-    MayReplace,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Needs {
@@ -170,8 +160,8 @@ const ADVICE: &[Case] = table! { s:
     Private, MayReplace, "MADV_PAGEOUT, by another process" => in_debugger(|pid| s.advise_process(pid, MADV_PAGEOUT));
     Private, Replaces, "MADV_GUARD_INSTALL and _REMOVE", Notifier => s.advise_on(MIDDLE, MADV_GUARD_INSTALL), s.advise(MADV_GUARD_REMOVE);
     Private, MayReplace, "UFFDIO_MOVE out of it" => s.move_pages_out();
-    Foreign, Replaces, "UFFDIO_MOVE into it" => s.refill(MOVE);
-    Foreign, Replaces, "UFFDIO_COPY into it" => s.refill(COPY);
+    Foreign, Replaces, "UFFDIO_MOVE into it" => s.refill(ForeignUffd::move_pages);
+    Foreign, Replaces, "UFFDIO_COPY into it" => s.refill(ForeignUffd::copy_pages);
 };
 
 const FORKING: &[Case] = table! { s:

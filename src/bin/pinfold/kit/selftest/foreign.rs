@@ -2,55 +2,97 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
-use super::Step;
+use linux_raw_sys::general::*;
 
-const API: usize = 0xAA;
-const USER_MODE_ONLY: i32 = 1;
-const MODE_WRITE_PROTECT: usize = 2;
-const MODE_MINOR: usize = 4;
-
-const REGISTER: u8 = 0;
-pub(super) const COPY: u8 = 3;
-pub(super) const MOVE: u8 = 5;
-const CONTINUE: u8 = 7;
-const HANDSHAKE: u8 = 0x3F;
+use super::step::Step;
 
 /// It asks for no event, and nothing here faults on its ranges, so it needs no reader.
 pub struct ForeignUffd(OwnedFd);
 
+fn range(addr: usize, len: usize) -> uffdio_range {
+    let (start, len) = (addr as u64, len as u64);
+    uffdio_range { start, len }
+}
+
 impl ForeignUffd {
-    /// Takes a range, and protects none of it.
+    /// Registers a range in write-protect mode, and protects none of it.
     pub fn on(addr: usize, len: usize) -> Step<Self> {
-        Self::with_mode(addr, len, MODE_WRITE_PROTECT)
+        Self::with_mode(addr, len, UFFDIO_REGISTER_MODE_WP)
     }
 
-    /// Takes a range of shared memory, whose pages are then its to map.
-    pub fn gating(addr: usize, len: usize) -> Step<Self> {
-        Self::with_mode(addr, len, MODE_MINOR)
+    /// Registers a range of shared memory, whose pages then wait for [`Self::continue_pages`].
+    pub fn on_minor_faults(addr: usize, len: usize) -> Step<Self> {
+        Self::with_mode(addr, len, UFFDIO_REGISTER_MODE_MINOR)
     }
 
-    fn with_mode(addr: usize, len: usize, mode: usize) -> Step<Self> {
-        let fd = raw!(SYS_userfaultfd(libc::O_CLOEXEC | USER_MODE_ONLY))?;
+    fn with_mode(addr: usize, len: usize, mode: u32) -> Step<Self> {
+        let fd = raw!(SYS_userfaultfd(O_CLOEXEC | UFFD_USER_MODE_ONLY))?;
         // SAFETY: the descriptor is new, so nobody else owns it.
         let uffd = Self(unsafe { OwnedFd::from_raw_fd(fd as i32) });
-        uffd.ask(HANDSHAKE, [API, 0, 0])?;
-        uffd.ask(REGISTER, [addr, len, mode, 0])?;
+        let (api, range, mode) = (UFFD_API.into(), range(addr, len), mode.into());
+        uffd.ioctl(
+            _UFFDIO_API,
+            uffdio_api {
+                api,
+                features: 0,
+                ioctls: 0,
+            },
+        )?;
+        uffd.ioctl(
+            _UFFDIO_REGISTER,
+            uffdio_register {
+                range,
+                mode,
+                ioctls: 0,
+            },
+        )?;
         Ok(uffd)
     }
 
-    /// Maps pages that it gates. It fails if they are mapped already.
-    pub fn admit(&self, addr: usize, len: usize) -> Step {
-        self.ask(CONTINUE, [addr, len, 0, 0])
+    /// `UFFDIO_CONTINUE`. It fails if the pages are mapped already.
+    pub fn continue_pages(&self, addr: usize, len: usize) -> Step {
+        let range = range(addr, len);
+        self.ioctl(
+            _UFFDIO_CONTINUE,
+            uffdio_continue {
+                range,
+                mode: 0,
+                mapped: 0,
+            },
+        )
     }
 
-    /// `UFFDIO_COPY` or `UFFDIO_MOVE`.
-    pub(super) fn fill(&self, how: u8, to: usize, from: usize, len: usize) -> Step {
-        self.ask(how, [to, from, len, 0, 0])
+    pub(super) fn copy_pages(&self, to: usize, from: usize, len: usize) -> Step {
+        let [dst, src, len] = [to, from, len].map(|value| value as u64);
+        self.ioctl(
+            _UFFDIO_COPY,
+            uffdio_copy {
+                dst,
+                src,
+                len,
+                mode: 0,
+                copy: 0,
+            },
+        )
     }
 
-    fn ask<const WORDS: usize>(&self, number: u8, words: [usize; WORDS]) -> Step {
-        let mut words = words.map(|word| word as u64);
-        let code = nix::request_code_readwrite!(API, number, size_of_val(&words));
-        raw!(SYS_ioctl(self.0.as_raw_fd(), code, words.as_mut_ptr())).map(drop)
+    pub(super) fn move_pages(&self, to: usize, from: usize, len: usize) -> Step {
+        let [dst, src, len] = [to, from, len].map(|value| value as u64);
+        self.ioctl(
+            _UFFDIO_MOVE,
+            uffdio_move {
+                dst,
+                src,
+                len,
+                mode: 0,
+                move_: 0,
+            },
+        )
+    }
+
+    /// The bindings have every request's number, but no code for `UFFDIO_MOVE`.
+    fn ioctl<T>(&self, number: u32, mut argument: T) -> Step {
+        let code = nix::request_code_readwrite!(UFFDIO, number, size_of::<T>());
+        raw!(SYS_ioctl(self.0.as_raw_fd(), code, &raw mut argument)).map(drop)
     }
 }

@@ -7,7 +7,7 @@ macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{
         // SAFETY: cases run in a process of their own, on memory that no reference points into.
         let result = unsafe { libc::$function($($argument as _),*) } as isize;
-        $crate::kit::selftest::checked(stringify!($function), result)
+        $crate::kit::selftest::step::checked(stringify!($function), result)
     }};
 }
 
@@ -16,7 +16,7 @@ macro_rules! raw {
     ($number:ident($($argument:expr),* $(,)?)) => {{
         // SAFETY: as for `call!`.
         let result = unsafe { libc::syscall(libc::$number, $($argument as usize),*) } as isize;
-        $crate::kit::selftest::checked(&stringify!($number)[4..], result)
+        $crate::kit::selftest::step::checked(&stringify!($number)[4..], result)
     }};
 }
 
@@ -26,54 +26,20 @@ mod cases;
 mod device;
 mod foreign;
 mod memory;
+mod options;
 mod report;
+mod scene;
+mod setup;
+mod step;
 mod trial;
 mod worker;
 
 pub use self::actors::Child;
-pub use self::cases::Effect;
 pub use self::device::{Device, Key};
 pub use self::foreign::ForeignUffd;
-pub use self::report::{Report, Row, Verdict};
-use pinfold::{Config, Error, Result, Watch};
-
-/// What to run the table on.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// The watch. `None` takes it from `PINFOLD_WATCH`, as an application would.
-    pub watch: Option<Watch>,
-    /// The RDMA device. `None` is io_uring.
-    pub device: Option<String>,
-    /// As [`Config::uffd_probe`].
-    pub uffd_probe: Option<bool>,
-    /// Whether changes are reported under `manual`. If not, the table must find stale keys.
-    pub invalidate: bool,
-    /// Also runs the cases that compact the node's memory or take a page offline for good.
-    pub disturb_the_node: bool,
-    /// Only the cases whose names contain this.
-    pub only: String,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            watch: None,
-            device: None,
-            uffd_probe: None,
-            invalidate: true,
-            disturb_the_node: false,
-            only: String::new(),
-        }
-    }
-}
-
-impl Options {
-    fn config(&self) -> Config {
-        let mut config = Config::default();
-        (config.watch, config.uffd_probe) = (self.watch, self.uffd_probe);
-        config
-    }
-}
+pub use self::options::Options;
+pub use self::report::{Effect, Report, Row, Verdict};
+use pinfold::{Error, Result};
 
 /// Runs the table. An error means that it could not start; what it found is in the report.
 ///
@@ -88,22 +54,4 @@ pub fn run(options: &Options) -> Result<Report> {
             .remedy("run them all to see the names"));
     }
     worker::run(options, &cases)
-}
-
-/// A step of a case, or the verdict that ends the case early.
-pub type Step<T = ()> = std::result::Result<T, Verdict>;
-
-fn skip<T>(why: impl Into<String>) -> Step<T> {
-    Err(Verdict::Skipped(why.into()))
-}
-
-fn refused(what: &str, error: impl std::fmt::Display) -> Verdict {
-    Verdict::Skipped(format!("{what} was refused: {error}"))
-}
-
-fn checked(call: &str, result: isize) -> Step<usize> {
-    match result {
-        -1 => Err(refused(call, nix::errno::Errno::last())),
-        _ => Ok(result as usize),
-    }
 }

@@ -4,7 +4,17 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Effect;
+/// What a change does to pages that are pinned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    /// Others take their place: a cache that misses it is stale.
+    Replaces,
+    /// They stay: under `module` it must cost no registration.
+    Keeps,
+    /// It depends on the kernel or the file system, or they leave and come back.
+    MayReplace,
+}
 
 /// How a case ended.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

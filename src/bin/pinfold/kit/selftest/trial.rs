@@ -4,13 +4,15 @@ use std::time::Instant;
 
 use pinfold::{Access, Config, Domain, Error, Lease, Nic, Result, Watch};
 
-use super::cases::{Case, Effect, Needs};
+use super::cases::{Case, Needs};
 use super::device::{Device, Key};
-use super::memory::Scene;
-use super::{Options, Report, Row, Step, Verdict, refused, skip};
+use super::options::Options;
+use super::report::{Effect, Report, Row, Verdict};
+use super::scene::Scene;
+use super::step::{Step, refused, skip};
 use crate::kit::IO_URING;
 
-pub(super) struct Bench<'a> {
+pub(super) struct Runner<'a> {
     options: &'a Options,
     domain: Domain,
     nic: Nic,
@@ -30,7 +32,7 @@ fn expect(holds: bool, otherwise: &str) -> Step {
         .ok_or_else(|| Verdict::Failed(otherwise.into()))
 }
 
-impl<'a> Bench<'a> {
+impl<'a> Runner<'a> {
     pub(super) fn new(options: &'a Options) -> Result<Self> {
         let domain = Domain::open(&options.config())?;
         let (device, nic) = Device::add_to(&domain, options.device.as_deref())?;

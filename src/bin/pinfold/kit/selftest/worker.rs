@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::actors::Child;
 use super::cases::Case;
-use super::trial::Bench;
-use super::{Options, Report, Row, Verdict};
+use super::options::Options;
+use super::report::{Report, Row, Verdict};
+use super::trial::Runner;
 
 const SECONDS_PER_CASE: u32 = 60;
 
@@ -72,16 +73,16 @@ fn work(options: &Options, cases: &[&Case], parent: &mut PipeWriter) -> io::Resu
     let mut send = |message| writeln!(parent, "{}", serde_json::to_string(&message)?);
     SigSet::from(Signal::SIGALRM).thread_unblock()?;
     nix::unistd::alarm::set(SECONDS_PER_CASE);
-    let mut bench = match Bench::new(options) {
-        Ok(bench) => bench,
+    let mut runner = match Runner::new(options) {
+        Ok(runner) => runner,
         Err(error) => {
             let (errno, cause) = (error.errno(), error.to_string());
             return send(Message::CannotStart { errno, cause });
         }
     };
-    send(Message::Started(bench.heading()))?;
+    send(Message::Started(runner.heading()))?;
     cases.iter().try_for_each(|case| {
         nix::unistd::alarm::set(SECONDS_PER_CASE);
-        send(Message::Finished(bench.run(case)))
+        send(Message::Finished(runner.run(case)))
     })
 }
