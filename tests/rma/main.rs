@@ -11,6 +11,7 @@ mod ranks;
 mod slots;
 mod steps;
 mod transfers;
+mod wire;
 
 /// Asserts that a call failed with this errno, and that its message has these words.
 #[track_caller]

@@ -150,3 +150,30 @@ fn digest(bytes: &[u8]) -> u64 {
         (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_has_these_bytes() {
+        let handle = IpcHandle {
+            kind: Kind::System,
+            owner: 0x1122_3344_5566_7788,
+            base: 0x7f00_0000_1000,
+            base_len: 0x3000,
+            id: 9,
+            offset: 0x10,
+            len: 0x20,
+            payload: [0xa1, 0xa2, 0xa3].into(),
+        };
+        let golden = "5a246b87ad6d57da 70696e6649504331 fcb4561cc759b5bf 8877665544332211 \
+            00100000007f0000 0030000000000000 0900000000000000 1000000000000000 \
+            2000000000000000 0300000000000000 0000000000000000 a1a2a3";
+        let packed = handle.to_bytes();
+        let hex: String = packed.iter().map(|byte| format!("{byte:02x}")).collect();
+        assert_eq!(hex, format!("{:0<432}", golden.replace(' ', "")));
+        // SAFETY: the handle is never opened.
+        assert_eq!(unsafe { IpcHandle::from_bytes(&packed) }.unwrap(), handle);
+    }
+}
