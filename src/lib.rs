@@ -42,6 +42,7 @@ pub mod space;
 mod spelling;
 mod sys;
 mod watch;
+mod wire;
 
 pub use descriptor::{Descriptor, DescriptorTable, RemoteAddress};
 pub use domain::rdma_devices;

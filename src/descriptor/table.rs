@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Descriptor, RemoteAddress};
+use super::keys::{Descriptor, RemoteAddress};
 use crate::{Error, ErrorKind, Result};
 
 /// The descriptors of one peer, by key. Ranks may all use the same key, so keep one per peer.

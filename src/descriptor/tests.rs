@@ -1,4 +1,6 @@
+use super::keys::{NicKeys, Piece};
 use super::*;
+use crate::Access;
 
 fn keys(nic: u32, pieces: &[(u64, u64)]) -> NicKeys {
     let pieces = pieces

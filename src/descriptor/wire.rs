@@ -1,6 +1,7 @@
 //! A descriptor as bytes. docs/nics.md gives the format.
 
-use super::{Descriptor, NicKeys, Piece};
+use super::keys::{Descriptor, NicKeys, Piece};
+use crate::wire::{Reader, Writer};
 use crate::{Access, Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"PFKD";
@@ -20,63 +21,40 @@ fn damaged(why: impl std::fmt::Display) -> Error {
     refusal(libc::EBADMSG, why)
 }
 
-struct Reader<'a>(&'a [u8]);
+fn cut_short() -> Error {
+    damaged("it is cut short")
+}
 
-impl Reader<'_> {
-    fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (field, rest) = self
-            .0
-            .split_first_chunk()
-            .ok_or_else(|| damaged("it is cut short"))?;
-        self.0 = rest;
-        Ok(*field)
-    }
-
-    fn u32(&mut self) -> Result<u32> {
-        self.take().map(u32::from_le_bytes)
-    }
-
-    fn u64(&mut self) -> Result<u64> {
-        self.take().map(u64::from_le_bytes)
-    }
-
-    /// Grows as it reads, so that a false count allocates nothing.
-    fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        (0..self.u32()?).map(|_| item(self)).collect()
-    }
+/// Reads a 32-bit count, and that many items.
+fn list<'a, T>(
+    reader: &mut Reader<'a>,
+    item: impl FnMut(&mut Reader<'a>) -> Result<T>,
+) -> Result<Vec<T>> {
+    let count = reader.u32()?;
+    reader.list(count.into(), item)
 }
 
 impl Descriptor {
     /// Packs it for a peer. The bytes are the same on hosts of either byte order.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut body = Vec::new();
-        body.extend(self.access.bits().to_le_bytes());
-        body.extend(
-            [self.key, self.addr, self.size]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
-        body.extend((self.nics.len() as u32).to_le_bytes());
+        let mut body = Writer::default();
+        body.u32(self.access.bits())
+            .u64s([self.key, self.addr, self.size])
+            .u32(self.nics.len() as u32);
         for NicKeys { nic, pieces } in &self.nics {
-            body.extend(
-                [*nic, pieces.len() as u32]
-                    .map(u32::to_le_bytes)
-                    .as_flattened(),
-            );
+            body.u32(*nic).u32(pieces.len() as u32);
             for piece in pieces {
-                body.extend([piece.end, piece.rkey].map(u64::to_le_bytes).as_flattened());
+                body.u64s([piece.end, piece.rkey]);
             }
         }
-        let total = (MAGIC.len() + 2 * size_of::<u32>() + body.len() + CHECKSUM) as u32;
-        let mut bytes = [
-            &MAGIC[..],
-            &VERSION.to_le_bytes(),
-            &total.to_le_bytes(),
-            &body,
-        ]
-        .concat();
-        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
-        bytes
+        let total = MAGIC.len() + 2 * size_of::<u32>() + body.written().len() + CHECKSUM;
+        let mut out = Writer::default();
+        out.raw(&MAGIC)
+            .u32(VERSION)
+            .u32(total as u32)
+            .raw(body.written());
+        let checksum = crc32fast::hash(out.written());
+        out.u32(checksum).finish()
     }
 
     /// Unpacks what a peer's [`to_bytes`](Self::to_bytes) made.
@@ -85,8 +63,8 @@ impl Descriptor {
     /// `EBADMSG` for bytes that are foreign, cut short, padded or damaged; `EPROTONOSUPPORT` for
     /// a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let mut reader = Reader(bytes);
-        if reader.take()? != MAGIC {
+        let mut reader = Reader::new(bytes, cut_short);
+        if reader.raw(MAGIC.len())? != MAGIC {
             return Err(damaged("it does not start with \"PFKD\""));
         }
         let version = reader.u32()?;
@@ -101,33 +79,27 @@ impl Descriptor {
                 bytes.len()
             )));
         }
-        let (body, checksum) = reader
-            .0
-            .split_last_chunk()
-            .ok_or_else(|| damaged("it is cut short"))?;
+        let (body, checksum) = reader.rest().split_last_chunk().ok_or_else(cut_short)?;
         if crc32fast::hash(&bytes[..bytes.len() - CHECKSUM]) != u32::from_le_bytes(*checksum) {
             return Err(damaged("its checksum is wrong"));
         }
 
-        let mut reader = Reader(body);
+        let mut reader = Reader::new(body, cut_short);
         let descriptor = Self {
             access: Access::from_bits(reader.u32()?)
                 .ok_or_else(|| damaged("it has unknown rights"))?,
             key: reader.u64()?,
             addr: reader.u64()?,
             size: reader.u64()?,
-            nics: reader.list(|reader| {
+            nics: list(&mut reader, |reader| {
                 let nic = reader.u32()?;
-                let pieces = reader.list(|reader| {
-                    Ok(Piece {
-                        end: reader.u64()?,
-                        rkey: reader.u64()?,
-                    })
+                let pieces = list(reader, |reader| {
+                    reader.u64s().map(|[end, rkey]| Piece { end, rkey })
                 })?;
                 Ok(NicKeys { nic, pieces })
             })?,
         };
-        if !reader.0.is_empty() || !descriptor.is_consistent() {
+        if !reader.rest().is_empty() || !descriptor.is_consistent() {
             return Err(damaged("its fields contradict each other"));
         }
         Ok(descriptor)

@@ -6,11 +6,13 @@ use std::sync::Mutex;
 use crate::hmem::backend::lacks;
 use crate::hmem::{BasePtr, Kind};
 use crate::sys::fork::PerProcess;
+use crate::wire::{Reader, Writer};
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"pinfIPC1");
 const PAYLOAD: usize = 128;
 const WORDS: usize = 11;
+const RESERVED: usize = 0;
 
 static OWNER: PerProcess<Mutex<Option<u64>>> = PerProcess::new();
 
@@ -80,25 +82,15 @@ impl IpcHandle {
 
     /// The bytes to send to a peer.
     pub fn to_bytes(&self) -> [u8; Self::SIZE] {
-        let words = [
-            0,
-            MAGIC,
-            digest(self.kind.name().as_bytes()),
-            self.owner,
-            self.base as u64,
-            self.base_len as u64,
-            self.id,
-            self.offset as u64,
-            self.len as u64,
-            self.payload.len() as u64,
-            0,
-        ];
-        let mut bytes = [0; Self::SIZE];
-        bytes[..WORDS * 8].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        bytes[WORDS * 8..][..self.payload.len()].copy_from_slice(&self.payload);
-        let sum = digest(&bytes[8..]);
-        bytes[..8].copy_from_slice(&sum.to_le_bytes());
-        bytes
+        let mut body = Writer::default();
+        body.u64s([MAGIC, digest(self.kind.name().as_bytes()), self.owner])
+            .u64s([self.base as u64, self.base_len as u64, self.id])
+            .u64s([self.offset, self.len, self.payload.len(), RESERVED].map(|word| word as u64))
+            .raw(&self.payload)
+            .raw(&[0; PAYLOAD][self.payload.len()..]);
+        let mut out = Writer::default();
+        out.u64s([digest(body.written())]).raw(body.written());
+        out.finish().try_into().expect("a handle has a fixed size")
     }
 
     /// Reads what a peer sent. Bytes that were cut short or damaged are refused.
@@ -113,19 +105,20 @@ impl IpcHandle {
         if bytes.len() != Self::SIZE {
             return Err(damaged());
         }
-        let (words, _) = bytes.as_chunks::<8>();
-        let word = |index: usize| u64::from_le_bytes(words[index]);
-        let [base, base_len, offset, len, payload_len] =
-            [4, 5, 7, 8, 9].map(|index| word(index) as usize);
-        if word(0) != digest(&bytes[8..])
-            || word(1) != MAGIC
+        let mut from = Reader::new(bytes, damaged);
+        let is_intact = from.u64()? == digest(from.rest());
+        let [magic, kind_digest, owner, base, base_len, id] = from.u64s()?;
+        let [base, base_len] = [base, base_len].map(|word| word as usize);
+        let [offset, len, payload_len, _reserved] = from.u64s()?.map(|word| word as usize);
+        if !is_intact
+            || magic != MAGIC
             || payload_len > PAYLOAD
             || base.checked_add(base_len).is_none()
             || offset.checked_add(len).is_none_or(|end| end > base_len)
         {
             return Err(damaged());
         }
-        let kind = Kind::all().find(|kind| digest(kind.name().as_bytes()) == word(2));
+        let kind = Kind::all().find(|kind| digest(kind.name().as_bytes()) == kind_digest);
         let kind = kind.ok_or_else(|| {
             let cause = "the IPC handle is for a kind of memory that this process has not added";
             Error::new(ErrorKind::Unavailable, libc::ENODEV, cause)
@@ -133,13 +126,13 @@ impl IpcHandle {
         })?;
         Ok(Self {
             kind,
-            owner: word(3),
+            owner,
             base,
             base_len,
-            id: word(6),
+            id,
             offset,
             len,
-            payload: bytes[WORDS * 8..][..payload_len].into(),
+            payload: from.raw(payload_len)?.into(),
         })
     }
 }
