@@ -2,12 +2,14 @@
 
 use std::marker::PhantomData;
 
-use super::{Memory, RemoteSegment, Sink, Source};
+use super::local::{LocalMemory, Sink, Source};
+use super::remote::RemoteSegment;
 use crate::{Nic, Result};
 
+/// One put or get.
 #[derive(Debug)]
 pub(super) struct Block {
-    pub(super) local: Memory,
+    pub(super) local: LocalMemory,
     pub(super) remote: RemoteSegment,
     pub(super) offset: u64,
     pub(super) is_put: bool,
@@ -17,8 +19,8 @@ pub(super) struct Block {
 #[derive(Debug, Default)]
 #[must_use = "nothing moves until an endpoint runs or starts the batch"]
 pub struct Batch<'a> {
-    pub(super) blocks: Vec<Block>,
-    pub(super) nics: Vec<Nic>,
+    blocks: Vec<Block>,
+    nics: Vec<Nic>,
     memory: PhantomData<&'a mut ()>,
 }
 
@@ -53,20 +55,25 @@ impl<'a> Batch<'a> {
     ) -> Result<()> {
         let local = to.into().0;
         local
-            .slot
+            .slot()
             .iter()
             .try_for_each(|slot| slot.check_writable())?;
         self.push(local, from, offset, false)
     }
 
+    /// Its blocks, and the NICs that it names.
+    pub(super) fn into_parts(self) -> (Vec<Block>, Vec<Nic>) {
+        (self.blocks, self.nics)
+    }
+
     fn push(
         &mut self,
-        local: Memory,
+        local: LocalMemory,
         remote: &RemoteSegment,
         offset: u64,
         is_put: bool,
     ) -> Result<()> {
-        remote.check_bounds(offset, local.bytes.len)?;
+        remote.check_bounds(offset, local.bytes().len)?;
         let remote = remote.clone();
         self.blocks.push(Block {
             local,

@@ -34,31 +34,41 @@
 //! # Ok::<(), pinfold::Error>(())
 //! ```
 
+mod announcement;
 mod batch;
+mod bindings;
+mod deadline;
+mod directory;
 mod endpoint;
 mod engine;
+mod errors;
 mod gather;
+mod kind;
 mod local;
+mod member;
 mod nic_set;
-mod plan;
+mod options;
+mod prepare;
 mod publish;
 pub(crate) mod queue;
 mod remote;
 mod segment;
 mod settings;
 mod stats;
+mod status;
 mod team;
 mod transfer;
-mod wire;
+mod turn;
 
 pub use self::batch::Batch;
 pub use self::endpoint::{Binding, Endpoint};
 pub use self::gather::{AllGather, TcpGather};
-pub(crate) use self::local::Memory;
+pub use self::kind::MemoryKind;
+pub(crate) use self::local::LocalMemory;
 pub use self::local::{Sink, Source};
-use self::nic_set::NicSet;
+pub use self::options::TeamOptions;
 pub use self::remote::RemoteSegment;
-pub use self::segment::{MemoryKind, Segment};
+pub use self::segment::Segment;
 pub use self::stats::TeamStats;
-pub use self::team::{Team, TeamOptions};
+pub use self::team::Team;
 pub use self::transfer::Transfer;

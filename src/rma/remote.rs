@@ -1,137 +1,48 @@
-//! What a rank knows of another's endpoints.
+//! A published segment, as any rank sees it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::NicSet;
-use super::segment::Gate;
-use super::wire::{Reader, Writer, garbled};
-use crate::{Descriptor, Error, ErrorKind, Result};
-
-/// What a segment's owner says about it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Offer {
-    pub(super) id: u64,
-    pub(super) addr: u64,
-    pub(super) len: u64,
-    /// The NICs through which it can be reached.
-    pub(super) nics: NicSet,
-    /// Whether a write can be acknowledged before it is visible.
-    pub(super) needs_read_back: bool,
-    /// `None` if it could not be registered.
-    pub(super) keys: Option<Descriptor>,
-}
-
-/// How far an endpoint had come at the last publish.
-#[derive(Clone, Debug)]
-pub(super) enum Stage<T> {
-    Unbound,
-    Unpublished,
-    Destroyed,
-    Published(T),
-}
-
-impl<T> Stage<T> {
-    pub(super) fn map<U>(self, change: impl FnOnce(T) -> U) -> Stage<U> {
-        match self {
-            Self::Unbound => Stage::Unbound,
-            Self::Unpublished => Stage::Unpublished,
-            Self::Destroyed => Stage::Destroyed,
-            Self::Published(value) => Stage::Published(change(value)),
-        }
-    }
-
-    /// Names the step that is missing.
-    pub(super) fn published(&self, rank: u32, endpoint: u32) -> Result<&T> {
-        let (cause, remedy) = match self {
-            Self::Published(value) => return Ok(value),
-            Self::Destroyed => return Err(destroyed(rank, endpoint)),
-            Self::Unbound => (
-                "has no segment bound to it",
-                "bind one there, then publish it",
-            ),
-            Self::Unpublished => (
-                "has a segment that is bound but not published",
-                "name that endpoint in a publish",
-            ),
-        };
-        let cause = format!("endpoint {endpoint} of rank {rank} {cause}");
-        Err(Error::new(ErrorKind::InvalidInput, libc::ENXIO, cause).remedy(remedy))
-    }
-}
-
-pub(super) fn destroyed(rank: u32, endpoint: u32) -> Error {
-    let cause = format!("the segment of endpoint {endpoint} of rank {rank} was destroyed");
-    Error::new(ErrorKind::Stale, libc::ESTALE, cause)
-        .remedy("create, bind and publish another, and look that up")
-}
-
-impl Stage<Offer> {
-    pub(super) fn write(&self, out: &mut Writer) {
-        match self {
-            Self::Unbound => out.words([0]),
-            Self::Unpublished => out.words([1]),
-            Self::Destroyed => out.words([2]),
-            Self::Published(offer) => out
-                .words([
-                    3,
-                    offer.id,
-                    offer.addr,
-                    offer.len,
-                    offer.nics.bits(),
-                    offer.needs_read_back.into(),
-                ])
-                .bytes(
-                    &offer
-                        .keys
-                        .as_ref()
-                        .map(Descriptor::to_bytes)
-                        .unwrap_or_default(),
-                ),
-        };
-    }
-
-    pub(super) fn read(from: &mut Reader<'_>) -> Result<Self> {
-        Ok(match from.words()? {
-            [0] => Self::Unbound,
-            [1] => Self::Unpublished,
-            [2] => Self::Destroyed,
-            [3] => {
-                let ([id, addr, len, nics, read_back], keys) = (from.words()?, from.bytes()?);
-                Self::Published(Offer {
-                    id,
-                    addr,
-                    len,
-                    nics: NicSet::from_bits_retain(nics),
-                    needs_read_back: read_back != 0,
-                    keys: (!keys.is_empty())
-                        .then(|| Descriptor::from_bytes(keys))
-                        .transpose()?,
-                })
-            }
-            _ => return Err(garbled()),
-        })
-    }
-}
+use super::errors::destroyed;
+use super::segment::WeakSegment;
+use super::status::SegmentInfo;
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
-pub(super) struct Target {
-    pub(super) team: u64,
-    pub(super) rank: u32,
-    pub(super) endpoint: u32,
-    pub(super) offer: Offer,
-    /// The way in, if this rank owns it.
-    pub(super) own: Option<Arc<Gate>>,
+struct Published {
+    team: u64,
+    rank: u32,
+    endpoint: u32,
+    info: SegmentInfo,
+    /// The segment itself, if this rank owns it.
+    own: Option<Arc<WeakSegment>>,
     /// A later publish has shown that it is gone.
-    pub(super) is_gone: AtomicBool,
+    is_destroyed: AtomicBool,
 }
 
 /// A published segment, of any rank: the far side of a put or a get.
 #[derive(Clone, Debug)]
-pub struct RemoteSegment(pub(super) Arc<Target>);
+pub struct RemoteSegment(Arc<Published>);
 
 impl RemoteSegment {
+    pub(super) fn new(
+        team: u64,
+        rank: u32,
+        endpoint: u32,
+        info: SegmentInfo,
+        own: Option<Arc<WeakSegment>>,
+    ) -> Self {
+        Self(Arc::new(Published {
+            team,
+            rank,
+            endpoint,
+            info,
+            own,
+            is_destroyed: false.into(),
+        }))
+    }
+
     /// The rank that owns it.
     pub fn rank(&self) -> u32 {
         self.0.rank
@@ -139,18 +50,18 @@ impl RemoteSegment {
 
     /// Its address in that rank.
     pub fn addr(&self) -> u64 {
-        self.0.offer.addr
+        self.0.info.addr
     }
 
     /// Its length in bytes.
     pub fn size(&self) -> u64 {
-        self.0.offer.len
+        self.0.info.len
     }
 
     /// False if its owner's NICs cannot reach it. Transfers with it then advance only while the
     /// owner is in [`Team::progress`](super::Team::progress), or waits in another call on its team.
     pub fn is_registered(&self) -> bool {
-        self.0.offer.keys.is_some()
+        self.0.info.keys.is_some()
     }
 
     pub(super) fn check_bounds(&self, offset: u64, len: usize) -> Result<()> {
@@ -172,10 +83,28 @@ impl RemoteSegment {
         )
     }
 
-    pub(super) fn check_alive(&self) -> Result<()> {
-        match self.0.is_gone.load(Relaxed)
-            || self.0.own.as_ref().is_some_and(|gate| !gate.is_open())
-        {
+    pub(super) fn endpoint(&self) -> u32 {
+        self.0.endpoint
+    }
+
+    pub(super) fn info(&self) -> &SegmentInfo {
+        &self.0.info
+    }
+
+    pub(super) fn own(&self) -> Option<&WeakSegment> {
+        self.0.own.as_deref()
+    }
+
+    pub(super) fn mark_destroyed(&self) {
+        self.0.is_destroyed.store(true, Relaxed);
+    }
+
+    pub(super) fn check_usable_in(&self, team: u64) -> Result<()> {
+        if self.0.team != team {
+            return Err(Error::invalid("the segment was published in another team")
+                .remedy("use an endpoint of the team in which it was looked up"));
+        }
+        match self.0.is_destroyed.load(Relaxed) || self.own().is_some_and(|own| !own.is_alive()) {
             true => Err(destroyed(self.0.rank, self.0.endpoint)),
             false => Ok(()),
         }

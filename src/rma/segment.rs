@@ -1,131 +1,46 @@
-//! Memory kinds, and the segments made from them.
+//! Segments, and how a team reaches one without keeping it alive.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Deref;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread::{self, ThreadId};
+use std::time::Duration;
 
-use crate::hmem::Driver;
-use crate::space::{Arena, Bytes, Refused, Slot, Space, survey};
-use crate::sys::sync::{read_lock, write_lock};
-use crate::{Access, Domain, Error, Nic, Result};
-
-const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
-
-/// The memory of one device or host space, from which segments are made.
-#[derive(Clone, Debug)]
-pub struct MemoryKind {
-    domain: Domain,
-    space: Space,
-    /// Keeps it initialised between segments.
-    _driver: Option<Driver>,
-}
-
-impl MemoryKind {
-    /// Makes a kind, or says that the machine lacks that space or device.
-    pub fn new(domain: &Domain, space: impl Into<Space>) -> Result<Self> {
-        domain.check_usable()?;
-        let space = space.into();
-        let _driver = space
-            .device()
-            .map(|device| Driver::open(device.kind))
-            .transpose()?;
-        survey(space)?;
-        Ok(Self {
-            domain: domain.clone(),
-            space,
-            _driver,
-        })
-    }
-
-    /// Where its memory lies.
-    pub fn space(&self) -> Space {
-        self.space
-    }
-
-    /// Creates a segment of `len` new bytes, which share their pages with nothing.
-    pub fn allocate(&self, len: usize) -> Result<Segment> {
-        self.create(len, |nics| {
-            let arena = Arena::allocate(&self.domain, self.space, len, RIGHTS, nics)?;
-            let bytes = arena.bytes.part(0, len)?;
-            Ok(Slot::alone(arena, bytes))
-        })
-    }
-
-    /// Creates a segment of the caller's memory. Peers reach these bytes and no others.
-    ///
-    /// Memory of another kind or device, or a range that runs past its allocation, is refused.
-    /// All host spaces take any host memory.
-    ///
-    /// # Safety
-    /// As for [`Spaces::register`](crate::space::Spaces::register).
-    pub unsafe fn at(&self, addr: *mut u8, len: usize) -> Result<Segment> {
-        self.create(len, |nics| {
-            let bytes = Bytes::locate(addr.expose_provenance(), len)?;
-            if bytes.space().device() != self.space.device() {
-                return Err(
-                    Error::invalid(format!("{addr:p} is memory of {}", bytes.space()))
-                        .remedy("make a memory kind for that"),
-                );
-            }
-            // SAFETY: the caller's promise.
-            unsafe { Arena::borrow(&self.domain, bytes, RIGHTS, nics) }.map(Slot::whole)
-        })
-    }
-
-    fn create(&self, len: usize, make: impl FnOnce(&[Nic]) -> Result<Slot>) -> Result<Segment> {
-        self.domain.check_usable()?;
-        if len == 0 {
-            return Err(Error::invalid("a segment cannot be empty")
-                .remedy("a rank with nothing to offer publishes no segment"));
-        }
-        let (verbs, others): (Vec<_>, Vec<_>) = self
-            .domain
-            .nics()
-            .partition(|&nic| self.domain.verbs(nic).is_ok());
-        let slot = make(if verbs.is_empty() { &others } else { &verbs }).map_err(|error| {
-            error.context(format_args!(
-                "cannot create a segment of {len} bytes in {}",
-                self.space
-            ))
-        })?;
-        let gate = Arc::new(Gate {
-            id: RandomState::new().hash_one(slot.addr()),
-            slot: RwLock::new(Some(slot.share())),
-        });
-        Ok(Segment { gate, slot })
-    }
-}
-
-/// How endpoints reach a segment without keeping it alive.
-#[derive(Debug)]
-pub(super) struct Gate {
-    /// Tells it from every other segment of its process.
-    pub(super) id: u64,
-    slot: RwLock<Option<Slot>>,
-}
-
-impl Gate {
-    /// `None` if the segment is destroyed, which waits for `visit`.
-    pub(super) fn enter<R>(&self, visit: impl FnOnce(&Slot) -> R) -> Option<R> {
-        read_lock(&self.slot).as_ref().map(visit)
-    }
-
-    pub(super) fn is_open(&self) -> bool {
-        self.enter(|_| ()).is_some()
-    }
-}
+use crate::Result;
+use crate::callback::call_out;
+use crate::space::{Bytes, Refused, Slot};
+use crate::sys::sync::{lock, wait};
 
 /// Memory that peers may read and write, once it is bound and published. It is also a [`Slot`].
 ///
 /// Dropping it destroys it, as soon as this process's transfers with it have ended.
 #[must_use = "the segment is destroyed when this is dropped"]
 pub struct Segment {
-    pub(super) gate: Arc<Gate>,
+    weak: Arc<WeakSegment>,
     slot: Slot,
 }
 
 impl Segment {
+    pub(super) fn new(slot: Slot) -> Self {
+        let weak = WeakSegment {
+            id: RandomState::new().hash_one(slot.addr()),
+            uses: Mutex::new(Uses {
+                slot: Some(Arc::new(slot.share())),
+                threads: Vec::new(),
+            }),
+            use_ended: Condvar::new(),
+        };
+        Self {
+            weak: Arc::new(weak),
+            slot,
+        }
+    }
+
+    pub(super) fn weak(&self) -> &Arc<WeakSegment> {
+        &self.weak
+    }
+
     /// Ends its keys, unbinds it, and frees its memory if pinfold allocated that. It is refused
     /// while a transfer of this process uses it.
     ///
@@ -135,7 +50,7 @@ impl Segment {
     }
 
     pub(crate) fn check_idle(&self) -> Result<()> {
-        // The other share is the gate's.
+        // The other handle of the slot is the weak segment's.
         self.slot.check_release(self.is_owned(), 2)
     }
 }
@@ -152,7 +67,7 @@ impl Drop for Segment {
     fn drop(&mut self) {
         // In a forked child, the lock may be held for ever.
         if !self.slot.arena().domain.is_inherited() {
-            *write_lock(&self.gate.slot) = None;
+            self.weak.close();
         }
     }
 }
@@ -160,5 +75,91 @@ impl Drop for Segment {
 impl fmt::Debug for Segment {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_tuple("Segment").field(&self.slot).finish()
+    }
+}
+
+/// Reaches a segment until that is destroyed. Dropping this never frees or deregisters anything.
+#[derive(Debug)]
+pub(super) struct WeakSegment {
+    id: u64,
+    uses: Mutex<Uses>,
+    use_ended: Condvar,
+}
+
+#[derive(Debug)]
+struct Uses {
+    /// `None` once the segment is destroyed. A clone of the `Arc` does not make the slot busy.
+    slot: Option<Arc<Slot>>,
+    /// The threads that are in [`WeakSegment::with_slot`], once for each call.
+    threads: Vec<ThreadId>,
+}
+
+/// One thread's use of a segment, which ends when this is dropped.
+struct Use<'a>(&'a WeakSegment, ThreadId);
+
+impl WeakSegment {
+    /// Tells the segment from every other of its process.
+    pub(super) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        lock(&self.uses).slot.is_some()
+    }
+
+    /// Calls `visit` with no lock held, unless the segment is destroyed.
+    pub(super) fn with_slot<R>(&self, visit: impl FnOnce(&Slot) -> R) -> Option<R> {
+        let (thread, mut uses) = (thread::current().id(), lock(&self.uses));
+        let slot = uses.slot.clone()?;
+        uses.threads.push(thread);
+        drop(uses);
+        // The slot is dropped before the use ends, so that the destroying thread has the last handle.
+        let in_use = (slot, Use(self, thread));
+        Some(visit(&in_use.0))
+    }
+
+    /// Copies `other` to `offset` in the segment, or for a get fills it from there. `None` if the
+    /// segment is destroyed.
+    ///
+    /// # Safety
+    /// The bytes of `other` may be read for a put, and written for a get.
+    pub(super) unsafe fn copy(
+        &self,
+        offset: u64,
+        other: Bytes,
+        is_put: bool,
+    ) -> Option<Result<()>> {
+        self.with_slot(|slot| {
+            let own = slot
+                .bytes()
+                .part(offset.try_into().unwrap_or(usize::MAX), other.len)?;
+            let (to, from) = if is_put { (own, other) } else { (other, own) };
+            // SAFETY: a live segment may be read and written, and the rest is the caller's promise.
+            call_out(|| unsafe { to.copy_from(from) })
+        })
+    }
+
+    /// Refuses new uses, and waits for those of other threads, since borrowed memory may be freed
+    /// next. A use by this thread is one whose callback is destroying the segment.
+    fn close(&self) {
+        let (this_thread, mut uses) = (thread::current().id(), lock(&self.uses));
+        let slot = uses.slot.take();
+        while uses.threads.iter().any(|&thread| thread != this_thread) {
+            uses = wait(&self.use_ended, uses, Duration::MAX);
+        }
+        drop(uses);
+        drop(slot);
+    }
+}
+
+impl Drop for Use<'_> {
+    fn drop(&mut self) {
+        let mut uses = lock(&self.0.uses);
+        if let Some(at) = uses.threads.iter().position(|&thread| thread == self.1) {
+            uses.threads.swap_remove(at);
+        }
+        if uses.slot.is_none() {
+            self.0.use_ended.notify_all();
+        }
     }
 }

@@ -7,6 +7,7 @@ use pinfold::rma::{MemoryKind, Sink, Source};
 use pinfold::space::{Space, Spaces};
 
 use crate::assert_fails;
+use crate::callbacks::{calling_back, hooked_space, with_hook};
 use crate::ranks::{Rank, assert_holds, pattern};
 
 const KINDS: [Kind; 3] = [Kind::Cuda, Kind::Ze, Kind::Hip];
@@ -149,5 +150,32 @@ fn an_owner_that_never_serves_times_out_and_a_late_one_writes_nothing() {
     );
     me.serving_barrier();
     drop(next);
+    me.leave();
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn a_back_end_may_call_back_in_from_every_bounced_copy() {
+    const LEN: usize = 200_000;
+    let mut me = Rank::join(2, "");
+    let (segment, source) = (me.attach(hooked_space(), LEN), pattern(0, LEN));
+    assert!(!segment.is_registered());
+    let hook = || calling_back(&me.domain, &me.team);
+    if me.rank == 0 {
+        segment.write(0, &source).unwrap();
+        with_hook(hook(), || me.endpoint.put(&me.next(), 0, &segment)).unwrap();
+        segment.memset(.., 0).unwrap();
+        with_hook(hook(), || me.endpoint.get(&me.next(), 0, &segment)).unwrap();
+    } else {
+        with_hook(hook(), || {
+            while me.team.stats().served_bytes < 2 * LEN as u64 {
+                me.team.progress().unwrap();
+                std::thread::yield_now();
+            }
+        });
+    }
+    me.serving_barrier();
+    assert_holds(&segment, 0, &source);
+    drop(segment);
     me.leave();
 }

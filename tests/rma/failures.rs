@@ -2,12 +2,14 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use pinfold::ErrorKind;
 use pinfold::rma::{Batch, Source};
 use pinfold::space::Space;
+use pinfold::{Access, ErrorKind};
 
 use crate::assert_fails;
-use crate::ranks::{Rank, assert_holds, pattern};
+use crate::callbacks::{calling_back, run_hook, with_hook};
+use crate::ranks::{NICS, Rank, assert_holds, pattern};
+use crate::support::{Pages, acquire};
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
@@ -142,5 +144,96 @@ fn a_forked_child_leaves_the_connections_alone() {
     me.barrier();
     assert_holds(&segment, 0, b"parent");
     drop(segment);
+    me.leave();
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn safe_calls_never_use_a_key_that_the_manual_watch_was_not_told_of() {
+    let (mut me, pages) = (Rank::join(2, "watch=manual"), Pages::new(16));
+    let (start, len) = (pages.at(0) as *mut u8, pages.all().len());
+    let segment = me.attach(Space::Host, len);
+    let (next, endpoint) = (me.next(), me.endpoint.clone());
+    let first_byte_there = || {
+        let mut byte = [0];
+        endpoint.get(&next, 0, &mut byte).unwrap();
+        byte[0]
+    };
+    // The cache gets a key for these pages, and safe code then replaces them, as `free` may.
+    pages.fill(0..16, 1);
+    drop(acquire(&me.domain, NICS[0], pages.all(), Access::LOCAL_WRITE).unwrap());
+    drop(acquire(&me.domain, NICS[1], pages.all(), Access::LOCAL_WRITE).unwrap());
+    pages.renew(0..16, 2);
+
+    // A raw side still hits, which shows that the key is stale.
+    // SAFETY: the old pages are pinned, and belong to nothing else.
+    endpoint
+        .put(&next, 0, unsafe { Source::from_raw(start, len) }.unwrap())
+        .unwrap();
+    assert_eq!(first_byte_there(), 1);
+
+    // SAFETY: the pages are mapped, and nothing else refers to them.
+    let buffer = unsafe { std::slice::from_raw_parts_mut(start, len) };
+    endpoint.put(&next, 0, &*buffer).unwrap();
+    assert_eq!(first_byte_there(), 2);
+    buffer.fill(3);
+    endpoint.get(&next, 0, &mut *buffer).unwrap();
+    assert!(buffer.iter().all(|&byte| byte == 2));
+    assert_eq!(me.team.stats().zero_copy_bytes, 3 * len as u64);
+    me.barrier();
+    drop((segment, endpoint));
+    me.leave();
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn the_death_of_a_transfers_key_may_call_back_in() {
+    let mut me = Rank::join(2, "watch=none");
+    let (segment, source) = (me.attach(Space::Host, 1 << 17), pattern(0, 1 << 16));
+    me.domain.on_key_death(|_| run_hook()).unwrap();
+    let (endpoint, next, rest) = (
+        me.endpoint.clone(),
+        me.next(),
+        calling_back(&me.domain, &me.team),
+    );
+    let hook = move || {
+        rest();
+        endpoint.put(&next, 1 << 16, &pattern(1, 1 << 16)).unwrap();
+    };
+    with_hook(hook, || me.endpoint.put(&me.next(), 0, &source)).unwrap();
+    me.barrier();
+    assert_holds(&segment, 0, &[source, pattern(1, 1 << 16)].concat());
+    drop(segment);
+    me.leave();
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn the_log_of_a_lost_connection_may_call_back_in() {
+    struct Hooked;
+    impl log::Log for Hooked {
+        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record<'_>) {
+            if record.args().to_string().contains("lost the connection") {
+                run_hook();
+            }
+        }
+        fn flush(&self) {}
+    }
+    log::set_logger(&Hooked).unwrap();
+    log::set_max_level(log::LevelFilter::Info);
+    let mut me = Rank::join(2, "");
+    me.attach(Space::Host, 100).destroy().unwrap();
+    me.barrier();
+    if me.rank == 0 {
+        let put = || me.endpoint.put(&me.next(), 0, b"x");
+        assert_fails(
+            with_hook(calling_back(&me.domain, &me.team), put),
+            libc::ESTALE,
+            "destroyed a segment",
+        );
+    }
     me.leave();
 }

@@ -2,10 +2,12 @@
 
 use std::io::Write;
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use pinfold::rma::{AllGather, TcpGather};
+use pinfold::rma::{AllGather, TcpGather, Team, TeamOptions};
 
 use crate::assert_fails;
 
@@ -112,4 +114,72 @@ fn ranks_that_do_not_fit_are_refused() {
     );
     let mut unanswered = TcpGather::join(address, 1, 2, Duration::from_millis(500)).unwrap();
     assert_fails(unanswered.barrier(), libc::ETIMEDOUT, "lost rank 0");
+}
+
+/// Runs `call` while signals keep arriving, and checks that it ends before they stop.
+fn under_signals<R>(call: impl FnOnce() -> R) -> R {
+    extern "C" fn ignore(_: libc::c_int) {}
+    // SAFETY: the handler does nothing.
+    let caller = unsafe {
+        libc::signal(libc::SIGUSR1, ignore as *const () as libc::sighandler_t);
+        libc::pthread_self()
+    };
+    let has_ended = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            crate::support::eventually("the time-out", || {
+                // SAFETY: the caller's thread outlives this scope.
+                unsafe { libc::pthread_kill(caller, libc::SIGUSR1) };
+                has_ended.load(SeqCst)
+            })
+        });
+        let result = call();
+        has_ended.store(true, SeqCst);
+        result
+    })
+}
+
+#[test]
+fn signals_do_not_put_off_a_time_out() {
+    const LIMIT: Duration = Duration::from_millis(300);
+    let (_never_read, address) = listen();
+    // The first waits to read, and the second to write.
+    for len in [1, 32 << 20] {
+        let mut gather = TcpGather::join(address, 1, 2, LIMIT).unwrap();
+        let outcome = under_signals(|| gather.all_gather(&vec![0; len], &mut vec![0; 2 * len]));
+        assert_fails(outcome, libc::ETIMEDOUT, "lost rank 0");
+    }
+    let hosted = under_signals(|| TcpGather::host(listen().0, 2, LIMIT));
+    assert_fails(hosted, libc::ETIMEDOUT, "rank 1 has not joined");
+
+    let team = Team::new(
+        &crate::support::open("watch=none"),
+        0,
+        1,
+        &TeamOptions::default(),
+    )
+    .unwrap();
+    team.publish(&[], &mut crate::steps::alone).unwrap();
+    assert_eq!(
+        under_signals(|| team.receive(&mut [0], LIMIT)).unwrap(),
+        None
+    );
+}
+
+#[test]
+fn a_trickle_of_bytes_does_not_put_off_a_time_out() {
+    let (listener, address) = listen();
+    let mut gather = TcpGather::join(address, 1, 2, Duration::from_millis(300)).unwrap();
+    let (mut root, _) = listener.accept().unwrap();
+    thread::scope(|scope| {
+        // It ends when the other rank hangs up.
+        scope.spawn(move || {
+            while root.write_all(&[0]).is_ok() {
+                thread::sleep(Duration::from_millis(20));
+            }
+        });
+        let outcome = gather.all_gather(&[0; 500], &mut [0; 1000]);
+        drop(gather);
+        assert_fails(outcome, libc::ETIMEDOUT, "lost rank 0");
+    });
 }

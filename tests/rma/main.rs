@@ -4,6 +4,7 @@
 mod support;
 
 mod c_abi;
+mod callbacks;
 mod devices;
 mod failures;
 mod gather;

@@ -9,7 +9,7 @@ use crate::assert_fails;
 use crate::gather::on_threads;
 use crate::support::{Books, Pages, open, page};
 
-fn alone(mine: &[u8], all: &mut [u8]) -> pinfold::Result<()> {
+pub fn alone(mine: &[u8], all: &mut [u8]) -> pinfold::Result<()> {
     all.copy_from_slice(mine);
     Ok(())
 }

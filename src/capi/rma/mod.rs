@@ -1,7 +1,9 @@
 //! Spaces, slots, segments, and put and get.
 
+mod handles;
+mod started;
+
 // In the header's order.
-mod held;
 mod space;
 
 mod slot;

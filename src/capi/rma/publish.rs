@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::held::{self, Thing};
+use super::handles::{self, Object};
 use super::segment::{pinfold_memory_kind, pinfold_segment};
 use super::team::pinfold_team;
 use crate::capi::boundary::{call, input, items, null, output};
@@ -57,9 +57,7 @@ pub unsafe extern "C" fn pinfold_bind(
     call(|| {
         // SAFETY: the header's contract.
         let endpoint = unsafe { input(team, "team") }?.team.endpoint_at(endpoint)?;
-        endpoint
-            .bind(held::read().get(segment)?.segment()?)
-            .map(drop)
+        endpoint.bind(handles::get(segment)?.segment()?).map(drop)
     })
 }
 
@@ -106,7 +104,7 @@ pub unsafe extern "C" fn pinfold_attach(
         };
         match arguments() {
             Ok((endpoint, kind, segment)) => {
-                segment.write(held::keep(Thing::Segment(endpoint.attach(
+                segment.write(handles::insert(Object::Segment(endpoint.attach(
                     &kind.0,
                     len,
                     &mut gather,

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::held::{self, Thing};
+use super::handles::{self, Object};
 use super::parse_space;
 use crate::capi::boundary::{boxed, call, input, output, unbox};
 use crate::capi::domain::{borrow, pinfold_domain};
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn pinfold_segment_create(
         } else {
             kind.at(addr.cast(), len)
         }?;
-        segment.write(held::keep(Thing::Segment(made)));
+        segment.write(handles::insert(Object::Segment(made)));
         Ok(())
     })
 }
@@ -71,8 +71,8 @@ pub unsafe extern "C" fn pinfold_segment_query(
     call(|| {
         // SAFETY: the header's contract.
         let (addr, len) = unsafe { (output(addr, "addr")?, output(len, "len")?) };
-        let held = held::read();
-        let segment = held.get(segment)?.segment()?;
+        let object = handles::get(segment)?;
+        let segment = object.segment()?;
         addr.write(segment.as_ptr().cast());
         len.write(segment.len());
         Ok(())
@@ -83,5 +83,5 @@ pub unsafe extern "C" fn pinfold_segment_query(
 /// while a transfer of this process uses it. Peers are not told until the next publish.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinfold_segment_destroy(segment: pinfold_segment) -> c_int {
-    call(|| held::end(segment, |thing| thing.segment()?.check_idle()))
+    call(|| handles::remove(segment, |object| object.segment()?.check_idle()))
 }

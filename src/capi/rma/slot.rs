@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use super::held::{self, Thing};
+use super::handles::{self, Object};
 use super::parse_space;
 use super::space::pinfold_spaces;
 use crate::capi::boundary::{call, input, output};
@@ -53,7 +53,7 @@ pub unsafe extern "C" fn pinfold_slot_allocate(
         let (spaces, slot) = (&input(spaces, "spaces")?.0, output(slot, "slot")?);
         let made = spaces.allocate(parse_space(space)?, len, Access::from_bits_retain(access))?;
         let start = made.as_ptr();
-        slot.write(held::keep(Thing::Slot(made)));
+        slot.write(handles::insert(Object::Slot(made)));
         output(addr, "addr")
             .into_iter()
             .for_each(|addr| _ = addr.write(start.cast()));
@@ -75,7 +75,7 @@ pub unsafe extern "C" fn pinfold_slot_register(
     call(|| unsafe {
         let (spaces, slot) = (&input(spaces, "spaces")?.0, output(slot, "slot")?);
         let made = spaces.register(addr.cast(), len, Access::from_bits_retain(access))?;
-        slot.write(held::keep(Thing::Slot(made)));
+        slot.write(handles::insert(Object::Slot(made)));
         Ok(())
     })
 }
@@ -87,8 +87,8 @@ pub unsafe extern "C" fn pinfold_slot_query(
     info: *mut pinfold_slot_info,
 ) -> c_int {
     call(|| {
-        let held = held::read();
-        let slot = held.get(slot)?.slot();
+        let object = handles::get(slot)?;
+        let slot = object.slot();
         let value = pinfold_slot_info {
             size: 0,
             addr: slot.as_ptr().cast(),
@@ -113,7 +113,7 @@ pub unsafe extern "C" fn pinfold_slot_keys(
     call(|| {
         // SAFETY: the header's contract.
         let keys = unsafe { output(keys, "keys") }?;
-        keys.write(held::read().get(slot)?.slot().keys(Nic::new(nic))?.into());
+        keys.write(handles::get(slot)?.slot().keys(Nic::new(nic))?.into());
         Ok(())
     })
 }
@@ -127,15 +127,15 @@ pub extern "C" fn pinfold_slot_memset(
     len: usize,
 ) -> c_int {
     call(|| {
-        let slot = held::read().get(slot)?.slot().share();
+        let slot = handles::share(slot)?;
         slot.memset(offset..offset.saturating_add(len), byte as u8)
     })
 }
 
 fn release(slot: pinfold_slot, freeing: bool) -> crate::Result<()> {
-    held::end(slot, |thing| match thing {
-        Thing::Slot(slot) => slot.check_release(freeing, 1),
-        Thing::Segment(_) => {
+    handles::remove(slot, |object| match object {
+        Object::Slot(slot) => slot.check_release(freeing, 1),
+        Object::Segment(_) => {
             Err(Error::invalid("that is a segment").remedy("use pinfold_segment_destroy"))
         }
     })

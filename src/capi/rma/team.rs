@@ -1,21 +1,19 @@
 //! `pinfold_team`, its endpoints and its counters.
 
 use std::ffi::{c_char, c_int};
-use std::sync::Mutex;
 
-use super::transfer::Started;
+use super::started::Started;
 use crate::Nic;
 use crate::capi::boundary::{boxed, call, input, nic_list, output, text, unbox};
 use crate::capi::domain::{borrow, pinfold_domain};
 use crate::capi::sized::{Growable, read_optional};
 use crate::rma::{Team, TeamOptions};
 use crate::spelling::{self, Counter};
-use crate::sys::sync::lock;
 
 /// One rank's part in a group of processes.
 pub struct pinfold_team {
     pub(super) team: Team,
-    pub(super) started: Mutex<Started>,
+    pub(super) started: Started,
 }
 
 /// How to make a team. A field left zero has its default.
@@ -66,7 +64,7 @@ pub unsafe extern "C" fn pinfold_team_create(
         let team = Team::new(&domain, rank, size, &chosen)?;
         out.write(boxed(pinfold_team {
             team,
-            started: Mutex::default(),
+            started: Started::default(),
         }));
         Ok(())
     })
@@ -78,9 +76,9 @@ pub unsafe extern "C" fn pinfold_team_create(
 pub unsafe extern "C" fn pinfold_team_destroy(team: *mut pinfold_team) -> c_int {
     call(|| {
         // SAFETY: the header's contract.
-        let held = unsafe { input(team, "team") }?;
-        if held.team.check_usable().is_ok() {
-            lock(&held.started).check_none()?;
+        let handle = unsafe { input(team, "team") }?;
+        if handle.team.check_usable().is_ok() {
+            handle.started.check_none()?;
             // SAFETY: the header's contract.
             unsafe { unbox(team) };
         }

@@ -1,14 +1,12 @@
 //! Put and get.
 
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 
-use super::held;
+use super::handles;
 use super::team::pinfold_team;
 use crate::capi::boundary::{call, input, items, nic_list, output};
 use crate::rma::{Batch, Sink, Source, Transfer};
-use crate::sys::sync::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// A transfer that has started. It is never 0, and ends with the call that gives its outcome.
 pub type pinfold_transfer = u64;
@@ -46,31 +44,11 @@ pub struct pinfold_block {
     pub reserved: u32,
 }
 
-/// A team's transfers whose outcome is still to be asked for.
-#[derive(Default)]
-pub(super) struct Started {
-    by_number: HashMap<u64, Transfer>,
-    made: u64,
-}
-
-impl Started {
-    pub(super) fn check_none(&self) -> Result<()> {
-        match self.by_number.len() {
-            0 => Ok(()),
-            count => Err(Error::new(
-                ErrorKind::Busy,
-                libc::EBUSY,
-                format!("the team has {count} transfers out"),
-            )
-            .remedy("wait for them first")),
-        }
-    }
-}
-
 impl pinfold_team {
-    /// The blocks' memory is vouched for by the header's contract.
-    fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
-        let (mut batch, held) = (Batch::new(), held::read());
+    /// # Safety
+    /// Each block's memory is as [`Source::from_raw`] asks.
+    unsafe fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
+        let mut batch = Batch::new();
         let mut add = |&pinfold_block {
                            local,
                            len,
@@ -79,7 +57,9 @@ impl pinfold_team {
                            reserved,
                        }| {
             let segment = self.team.remote(remote.rank, remote.endpoint)?;
-            let memory = |writes| held.memory(local.expose_provenance(), len, writes);
+            // SAFETY: the caller's promise.
+            let memory =
+                |writes| unsafe { handles::local_memory(local.expose_provenance(), len, writes) };
             match (operation, reserved) {
                 (PINFOLD_PUT, 0) => batch.put(&segment, remote.offset, Source::new(memory(false)?)),
                 (PINFOLD_GET, 0) => batch.get(&segment, remote.offset, Sink::new(memory(true)?)),
@@ -100,13 +80,7 @@ impl pinfold_team {
 
     fn take(&self, number: pinfold_transfer) -> Result<Transfer> {
         self.team.check_usable()?;
-        lock(&self.started)
-            .by_number
-            .remove(&number)
-            .ok_or_else(|| {
-                Error::invalid(format!("this team has no transfer {number} out"))
-                    .remedy("ask for each one's outcome once, from one thread")
-            })
+        self.started.take(number)
     }
 }
 
@@ -136,11 +110,7 @@ pub unsafe extern "C" fn pinfold_batch(
         if transfer.is_null() {
             return endpoint.run(batch);
         }
-        let running = endpoint.start(batch)?;
-        let started = &mut *lock(&team.started);
-        started.made += 1;
-        started.by_number.insert(started.made, running);
-        transfer.write(started.made);
+        transfer.write(team.started.insert(endpoint.start(batch)?));
         Ok(())
     })
 }
@@ -200,7 +170,7 @@ pub unsafe extern "C" fn pinfold_test(
         let (team, done) = unsafe { (input(team, "team")?, output(done, "done")?) };
         let mut running = team.take(transfer)?;
         if *done.write(running.test()?.into()) == 0 {
-            lock(&team.started).by_number.insert(transfer, running);
+            team.started.put_back(transfer, running);
         }
         Ok(())
     })

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::link::Tag;
-use super::pool::{Buffer, Pool, Use};
-use super::{Engine, Rail};
+use super::pool::{Buffer, Partition, Pool};
+use super::rail::Rail;
+use super::tag::Tag;
+use super::task::{Resources, Task};
+use crate::rma::errors::never_published;
 use crate::rma::queue::{
     Address, AddressHandle, Completion, Operation, QueueOptions, UdQueue, Work,
 };
-use crate::rma::team::never_published;
 use crate::{Error, ErrorKind, Nic, Result};
 
 const DEPTH: usize = 64;
@@ -32,7 +33,7 @@ struct Route {
     handle: Arc<AddressHandle>,
 }
 
-pub(super) struct Datagrams {
+pub(in crate::rma) struct Datagrams {
     sockets: BTreeMap<Nic, Socket>,
     /// By rank.
     routes: Vec<Option<Route>>,
@@ -49,7 +50,7 @@ impl Socket {
             ..Tag::default()
         }
         .id();
-        // SAFETY: the pool is dropped after the queue pair.
+        // SAFETY: the pool's memory is dropped after the queue pair.
         unsafe { self.queue.post_receive(id, local) }
     }
 }
@@ -65,7 +66,7 @@ impl Datagrams {
             let socket = Socket {
                 queue: UdQueue::new(&rail.port, &rail.completions, &rail.completions, &options)?,
                 receives: pool
-                    .take(Use::Receiving, RECEIVE_BYTES)
+                    .take(Partition::Receiving, RECEIVE_BYTES)
                     .expect("the pool has room for every rail"),
                 sent: VecDeque::new(),
             };
@@ -80,34 +81,18 @@ impl Datagrams {
             longest: None,
         })
     }
-}
 
-impl Engine {
-    /// The least of the rails', or zero if there are none.
-    pub(in crate::rma) fn mtu(&self) -> usize {
-        self.rails
-            .values()
-            .map(|rail| rail.port.mtu())
-            .min()
-            .unwrap_or(0)
-    }
-
-    pub(in crate::rma) fn datagram_addresses(&self) -> Vec<Address> {
-        self.datagrams
-            .sockets
+    pub(in crate::rma) fn addresses(&self) -> Vec<Address> {
+        self.sockets
             .values()
             .map(|socket| socket.queue.address())
             .collect()
     }
 
-    pub(in crate::rma) fn route_datagrams(
-        &mut self,
-        rank: u32,
-        to: Option<(Nic, &Address)>,
-    ) -> Result<()> {
+    pub(in crate::rma) fn route(&mut self, rank: u32, to: Option<(Nic, &Address)>) -> Result<()> {
         let Datagrams {
             sockets, routes, ..
-        } = &mut self.datagrams;
+        } = self;
         let route = &mut routes[rank as usize];
         if route.as_ref().map(|route| (route.nic, &route.address)) != to {
             let open = |(nic, &address): (Nic, &Address)| {
@@ -123,26 +108,24 @@ impl Engine {
         Ok(())
     }
 
-    pub(in crate::rma) fn set_max_datagram(&mut self, longest: usize) {
-        self.datagrams.longest = Some(longest);
+    pub(in crate::rma) fn set_max_len(&mut self, longest: usize) {
+        self.longest = Some(longest);
     }
 
-    pub(in crate::rma) fn max_datagram(&self) -> Result<usize> {
-        self.datagrams.longest.ok_or_else(never_published)
+    pub(in crate::rma) fn max_len(&self) -> Result<usize> {
+        self.longest.ok_or_else(never_published)
     }
 
-    pub(in crate::rma) fn send_datagram(&mut self, from: u32, to: u32, bytes: &[u8]) -> Result<()> {
-        let longest = self.max_datagram()?;
-        self.progress();
-        let Route { nic, handle, .. } =
-            self.datagrams.routes[to as usize].as_ref().ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Unavailable,
-                    libc::ENETUNREACH,
-                    format!("no NIC is shared with rank {to}"),
-                )
-                .remedy("add RDMA devices to the domain before making the team")
-            })?;
+    pub(super) fn send(&mut self, from: u32, to: u32, bytes: &[u8], pool: &mut Pool) -> Result<()> {
+        let longest = self.max_len()?;
+        let Route { nic, handle, .. } = self.routes[to as usize].as_ref().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Unavailable,
+                libc::ENETUNREACH,
+                format!("no NIC is shared with rank {to}"),
+            )
+            .remedy("add RDMA devices to the domain before making the team")
+        })?;
         if bytes.len() > longest {
             let cause = format!(
                 "a datagram of {} bytes is past the limit of {longest}",
@@ -152,13 +135,12 @@ impl Engine {
                 .remedy("split it, or use a put"));
         }
         let socket = self
-            .datagrams
             .sockets
             .get_mut(nic)
             .expect("a route is made on a socket");
         let has_room = socket.sent.len() < socket.queue.send_depth() as usize;
         let buffer = has_room
-            .then(|| self.pool.take(Use::Sending, bytes.len()))
+            .then(|| pool.take(Partition::Sending, bytes.len()))
             .flatten()
             .ok_or_else(|| {
                 Error::new(
@@ -172,7 +154,7 @@ impl Engine {
         let send = Work::new(
             Tag::default().id(),
             Operation::Send,
-            self.pool.local(*nic, buffer.bytes),
+            pool.local(*nic, buffer.bytes()),
         );
         // SAFETY: the buffer and the route are kept until it completes.
         match unsafe {
@@ -185,7 +167,7 @@ impl Engine {
             )
         } {
             Err(refused) if refused.posted == 0 => {
-                self.pool.give(buffer);
+                pool.give(buffer);
                 Err(refused.error)
             }
             posted => {
@@ -195,18 +177,21 @@ impl Engine {
         }
     }
 
-    pub(super) fn complete_datagram(
+    pub(super) fn complete(
         &mut self,
         nic: Nic,
         receive: Option<usize>,
         outcome: Result<&Completion>,
+        Resources {
+            pool, tasks, stats, ..
+        }: &mut Resources,
     ) {
         let Datagrams {
             sockets,
             routes,
             inbox,
             ..
-        } = &mut self.datagrams;
+        } = self;
         let socket = sockets.get_mut(&nic).expect("each rail has a socket");
         let handled = match receive {
             None => {
@@ -214,8 +199,8 @@ impl Engine {
                     .sent
                     .pop_front()
                     .into_iter()
-                    .for_each(|(buffer, _)| self.pool.give(buffer));
-                outcome.map(|_| self.stats.datagrams_sent += 1)
+                    .for_each(|(buffer, _)| pool.give(buffer));
+                outcome.map(|_| stats.datagrams_sent += 1)
             }
             Some(buffer) => outcome.and_then(|completion| {
                 let is_sender = |&rank: &u32| (rank as usize) < routes.len();
@@ -231,22 +216,24 @@ impl Engine {
                             .receives
                             .read(buffer * BUFFER_LEN + UdQueue::HEADER, len),
                     ));
-                    self.stats.datagrams_received += 1;
+                    stats.datagrams_received += 1;
                 }
-                socket.post_receive(nic, buffer, &self.pool)
+                socket.post_receive(nic, buffer, pool)
             }),
         };
-        handled.unwrap_or_else(|error| log::warn!("a datagram was lost: {error}"));
+        if let Err(error) = handled {
+            tasks.push_back(Task::Log(
+                log::Level::Warn,
+                format!("a datagram was lost: {error}"),
+            ));
+        }
     }
 
-    pub(in crate::rma) fn take_datagram(
-        &mut self,
-        room: &mut [u8],
-    ) -> Option<Result<(u32, usize)>> {
-        if let Err(error) = self.max_datagram() {
+    pub(in crate::rma) fn take(&mut self, room: &mut [u8]) -> Option<Result<(u32, usize)>> {
+        if let Err(error) = self.max_len() {
             return Some(Err(error));
         }
-        let (rank, bytes) = self.datagrams.inbox.front()?;
+        let (rank, bytes) = self.inbox.front()?;
         let (rank, len) = (*rank, bytes.len());
         let Some(room) = room.get_mut(..len) else {
             let cause = format!(
@@ -258,7 +245,7 @@ impl Engine {
             ));
         };
         room.copy_from_slice(bytes);
-        self.datagrams.inbox.pop_front();
+        self.inbox.pop_front();
         Some(Ok((rank, len)))
     }
 }

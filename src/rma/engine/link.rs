@@ -1,77 +1,72 @@
 //! One connection: to one rank, through one NIC.
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::job::Chunk;
-use super::pool::{Buffer, Pool, Use};
-use super::serve::{MESSAGE_LEN, Request, Service};
-use super::{Engine, Rail};
+use super::pool::{Buffer, Partition, Pool};
+use super::rail::Rail;
+use super::request::{CopyRequest, MESSAGE_LEN};
+use super::tag::{LinkId, Tag};
+use crate::Result;
+use crate::rma::errors::garbled;
 use crate::rma::queue::{Local, Operation, QueueOptions, RcQueue, Work};
-use crate::{Nic, Result};
+use crate::space::Bytes;
 
 const SEND_DEPTH: u32 = 72;
-/// Places in the send queue that only serving may take.
-const RESERVED: usize = 8;
-/// How many requests a peer may have waiting. A receive is posted for each, and for each reply,
-/// so that no send ever stalls the connection.
-pub(super) const CREDITS: usize = 4;
+/// Entries of the send queue that only serving may take.
+const FOR_SERVING: usize = 8;
+/// How many copy requests a peer may have waiting. A receive is posted for each, and for each
+/// reply, so that no send ever stalls the connection.
+const CREDITS: usize = 4;
 const RECEIVES: usize = 2 * CREDITS;
 pub(super) const RECEIVE_BYTES: usize = RECEIVES * MESSAGE_LEN;
 pub(super) const COMPLETIONS: u32 = SEND_DEPTH + RECEIVES as u32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct LinkId {
-    pub(super) rank: u32,
-    pub(super) nic: Nic,
+/// The part of a job that one work request moves.
+pub(super) struct Chunk {
+    pub(super) job: u64,
+    pub(super) link: LinkId,
+    /// Zero for a read-back.
+    pub(super) len: usize,
+    pub(super) buffer: Option<Buffer>,
+    /// Where a bounced get's bytes belong.
+    pub(super) sink: Option<Bytes>,
 }
 
-impl LinkId {
-    pub(super) fn all_of(rank: u32) -> RangeInclusive<Self> {
-        let on = |index| Self {
-            rank,
-            nic: Nic::new(index),
-        };
-        on(0)..=on(u32::MAX)
-    }
+/// A peer's copy request, and this rank's buffer for it.
+pub(super) struct Service {
+    pub(super) request: CopyRequest,
+    pub(super) buffer: Buffer,
 }
 
-/// What a work request's id says.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tag {
-    /// `None` for datagrams.
-    pub(super) rank: Option<u32>,
-    /// Tells a link's completions from those that its predecessor left behind.
-    pub(super) serial: u32,
-    /// The buffer's number, or `None` for the send queue.
-    pub(super) receive: Option<usize>,
+/// What a work request in the send queue is for.
+pub(super) enum Sent {
+    Chunk(Chunk),
+    Service(Service),
+    /// A copy request or a reply, whose own completion means nothing.
+    Message,
 }
 
-impl Tag {
-    pub(super) fn id(self) -> u64 {
-        let rank = self.rank.map_or(0, |rank| u64::from(rank) + 1);
-        u64::from(self.serial) << 32
-            | rank << 8
-            | self.receive.map_or(0, |buffer| buffer as u64 + 1)
-    }
+/// An entry of one link's send queue, kept free while the engine is unlocked for a copy.
+pub(super) struct Reservation {
+    link: LinkId,
+    serial: u32,
+    has_credit: bool,
+}
 
-    pub(super) fn from_id(id: u64) -> Self {
-        Self {
-            rank: (id as u32 >> 8).checked_sub(1),
-            serial: (id >> 32) as u32,
-            receive: usize::from(id as u8).checked_sub(1),
-        }
+impl Reservation {
+    pub(super) fn link(&self) -> LinkId {
+        self.link
     }
 }
 
 /// A queue that knows for how long it has stood still.
-pub(super) struct Waiting<T> {
+struct TimedQueue<T> {
     items: VecDeque<T>,
     since: Instant,
 }
 
-impl<T> Waiting<T> {
+impl<T> TimedQueue<T> {
     fn new() -> Self {
         Self {
             items: VecDeque::new(),
@@ -79,56 +74,38 @@ impl<T> Waiting<T> {
         }
     }
 
-    pub(super) fn push(&mut self, item: T) {
+    fn push(&mut self, item: T) {
         if self.items.is_empty() {
             self.since = Instant::now();
         }
         self.items.push_back(item);
     }
 
-    pub(super) fn pop(&mut self) -> Option<T> {
+    fn pop(&mut self) -> Option<T> {
         self.since = Instant::now();
         self.items.pop_front()
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.items.len()
+    fn is_older(&self, now: Instant, limit: Duration) -> bool {
+        !self.items.is_empty() && now.saturating_duration_since(self.since) > limit
     }
-
-    pub(super) fn is_empty(&self) -> bool {
-        self.items.is_empty()
-    }
-
-    pub(super) fn waited(&self, now: Instant) -> Duration {
-        if self.is_empty() {
-            Duration::ZERO
-        } else {
-            now.saturating_duration_since(self.since)
-        }
-    }
-}
-
-/// What a request in the send queue is for.
-pub(super) enum Sent {
-    Chunk(Chunk),
-    Service(Service),
-    /// A request or a reply, whose own completion means nothing.
-    Message,
 }
 
 pub(super) struct Link {
-    pub(super) queue: RcQueue,
-    pub(super) tag: Tag,
-    nic: Nic,
-    pub(super) sent: Waiting<Sent>,
+    queue: RcQueue,
+    id: LinkId,
+    serial: u32,
+    sent: TimedQueue<Sent>,
     /// The last of `sent`, which the NIC has not been given yet.
     unposted: Vec<Work>,
-    /// Chunks that the peer has been asked to serve.
-    pub(super) unanswered: Waiting<Chunk>,
+    /// Chunks that the peer has been asked to copy.
+    unanswered: TimedQueue<Chunk>,
+    reserved_entries: usize,
+    reserved_credits: usize,
     /// What the peer has asked for. One is served at a time, so that replies are in order.
-    pub(super) requests: VecDeque<Request>,
-    pub(super) is_serving: bool,
-    pub(super) receives: Buffer,
+    requests: VecDeque<CopyRequest>,
+    is_serving: bool,
+    receives: Buffer,
 }
 
 impl Link {
@@ -148,19 +125,17 @@ impl Link {
         };
         let link = Self {
             queue: RcQueue::new(&rail.port, &rail.completions, &rail.completions, &options)?,
-            tag: Tag {
-                rank: Some(id.rank),
-                serial,
-                receive: None,
-            },
-            nic: id.nic,
-            sent: Waiting::new(),
+            id,
+            serial,
+            sent: TimedQueue::new(),
             unposted: Vec::new(),
-            unanswered: Waiting::new(),
+            unanswered: TimedQueue::new(),
+            reserved_entries: 0,
+            reserved_credits: 0,
             requests: VecDeque::new(),
             is_serving: false,
             receives: pool
-                .take(Use::Receiving, RECEIVE_BYTES)
+                .take(Partition::Receiving, RECEIVE_BYTES)
                 .expect("the pool has room for every link"),
         };
         match (0..RECEIVES).try_for_each(|buffer| link.post_receive(buffer, pool)) {
@@ -172,63 +147,163 @@ impl Link {
         }
     }
 
-    pub(super) fn post_receive(&self, buffer: usize, pool: &Pool) -> Result<()> {
+    pub(super) fn queue(&self) -> &RcQueue {
+        &self.queue
+    }
+
+    pub(super) fn serial(&self) -> u32 {
+        self.serial
+    }
+
+    fn work_id(&self, receive: Option<usize>) -> u64 {
+        Tag {
+            rank: Some(self.id.rank),
+            serial: self.serial,
+            receive,
+        }
+        .id()
+    }
+
+    fn post_receive(&self, buffer: usize, pool: &Pool) -> Result<()> {
         let local = pool.local(
-            self.nic,
+            self.id.nic,
             self.receives.part(buffer * MESSAGE_LEN, MESSAGE_LEN),
         );
-        let id = Tag {
-            receive: Some(buffer),
-            ..self.tag
-        }
-        .id();
         // SAFETY: the buffers go back to the pool only after the queue pair is dropped.
-        unsafe { self.queue.post_receive(id, local) }
+        unsafe { self.queue.post_receive(self.work_id(Some(buffer)), local) }
     }
 
-    /// Whether this rank's own transfers may add a request.
+    /// Copies a message out of its receive buffer, and posts that buffer again.
+    pub(super) fn take_message(&self, buffer: usize, len: usize, pool: &Pool) -> Result<Vec<u8>> {
+        let message = self
+            .receives
+            .read(buffer * MESSAGE_LEN, len.min(MESSAGE_LEN));
+        self.post_receive(buffer, pool).map(|()| message)
+    }
+
+    fn free_entries(&self) -> usize {
+        (self.queue.send_depth() as usize)
+            .saturating_sub(self.sent.items.len() + self.reserved_entries)
+    }
+
+    /// Whether this rank's own transfers may add a work request.
     pub(super) fn has_room(&self) -> bool {
-        self.sent.len() + RESERVED < self.queue.send_depth() as usize
+        self.free_entries() > FOR_SERVING
     }
 
-    pub(super) fn has_room_to_serve(&self) -> bool {
-        self.sent.len() < self.queue.send_depth() as usize
+    /// Whether the peer has a receive posted for another copy request.
+    pub(super) fn has_credit(&self) -> bool {
+        self.unanswered.items.len() + self.reserved_credits < CREDITS
     }
 
-    pub(super) fn ring(&mut self) -> Result<()> {
+    pub(super) fn reserve(&mut self, has_credit: bool) -> Reservation {
+        self.reserved_entries += 1;
+        self.reserved_credits += usize::from(has_credit);
+        Reservation {
+            link: self.id,
+            serial: self.serial,
+            has_credit,
+        }
+    }
+
+    /// Frees a reserved entry for use. False if the reservation was an earlier link's.
+    pub(super) fn redeem(&mut self, reservation: Reservation) -> bool {
+        let is_ours = reservation.serial == self.serial;
+        if is_ours {
+            self.reserved_entries -= 1;
+            self.reserved_credits -= usize::from(reservation.has_credit);
+        }
+        is_ours
+    }
+
+    pub(super) fn has_unposted(&self) -> bool {
+        !self.unposted.is_empty()
+    }
+
+    /// Adds a work request, for the next [`post`](Self::post).
+    pub(super) fn enqueue(&mut self, operation: Operation, local: Local, sent: Sent) -> &mut Work {
+        self.sent.push(sent);
+        self.unposted
+            .push(Work::new(self.work_id(None), operation, local));
+        self.unposted.last_mut().expect("it was just pushed")
+    }
+
+    pub(super) fn post(&mut self) -> Result<()> {
         // SAFETY: each request's `Sent` keeps its memory until it completes or the link is closed.
         let posted = unsafe { self.queue.post(&self.unposted) };
         self.unposted.clear();
         Ok(posted?)
     }
 
-    /// Stops the NIC, and gives what was outstanding.
-    pub(super) fn close(self, pool: &mut Pool) -> impl Iterator<Item = Sent> + use<> {
+    pub(super) fn has_sent(&self) -> bool {
+        !self.sent.items.is_empty()
+    }
+
+    /// The oldest work request, which has completed.
+    pub(super) fn pop_sent(&mut self) -> Option<Sent> {
+        self.sent.pop()
+    }
+
+    pub(super) fn await_reply(&mut self, chunk: Chunk) {
+        self.unanswered.push(chunk);
+    }
+
+    /// The chunk that a reply is for.
+    pub(super) fn pop_unanswered(&mut self) -> Result<Chunk> {
+        self.unanswered.pop().ok_or_else(garbled)
+    }
+
+    pub(super) fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    pub(super) fn push_request(&mut self, request: CopyRequest) -> Result<()> {
+        if self.requests.len() == CREDITS {
+            return Err(garbled());
+        }
+        self.requests.push_back(request);
+        Ok(())
+    }
+
+    /// Takes the peer's next request, if it can be served now.
+    pub(super) fn start_service(&mut self, pool: &mut Pool) -> Option<Service> {
+        if self.is_serving || self.free_entries() == 0 {
+            return None;
+        }
+        let buffer = pool.take(Partition::Serving, self.requests.front()?.len)?;
+        self.is_serving = true;
+        self.requests
+            .pop_front()
+            .map(|request| Service { request, buffer })
+    }
+
+    pub(super) fn end_service(&mut self) {
+        self.is_serving = false;
+    }
+
+    /// If the peer has been silent for longer than `timeout`, the remedy for that.
+    pub(super) fn silence(&self, now: Instant, timeout: Duration) -> Option<&'static str> {
+        if self.sent.is_older(now, timeout) {
+            return Some("check that it is running, or raise PINFOLD_PEER_TIMEOUT");
+        }
+        self.unanswered.is_older(now, timeout).then_some(
+            "its segment is not registered, so it must call progress within PINFOLD_PEER_TIMEOUT",
+        )
+    }
+
+    /// Stops the NIC, and gives the chunks that were outstanding.
+    pub(super) fn close(self, pool: &mut Pool) -> Vec<Chunk> {
         drop(self.queue);
         pool.give(self.receives);
-        self.sent
-            .items
-            .into_iter()
-            .chain(self.unanswered.items.into_iter().map(Sent::Chunk))
-    }
-}
-
-impl Engine {
-    /// Queues a request on a link that exists and has room.
-    pub(super) fn post(
-        &mut self,
-        id: LinkId,
-        operation: Operation,
-        local: Local,
-        sent: Sent,
-    ) -> &mut Work {
-        let link = self.links.get_mut(&id).expect("the caller has checked");
-        if link.unposted.is_empty() {
-            self.unrung.push(id);
+        let mut chunks = Vec::new();
+        for sent in self.sent.items {
+            match sent {
+                Sent::Chunk(chunk) => chunks.push(chunk),
+                Sent::Service(service) => pool.give(service.buffer),
+                Sent::Message => {}
+            }
         }
-        link.sent.push(sent);
-        link.unposted
-            .push(Work::new(link.tag.id(), operation, local));
-        link.unposted.last_mut().expect("it was just pushed")
+        chunks.extend(self.unanswered.items);
+        chunks
     }
 }

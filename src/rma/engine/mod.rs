@@ -1,149 +1,136 @@
-//! The queues of one team, and the progress of all that is in them. It runs under the team's lock.
+//! The queues of one team, and the progress of all that is in them.
 //!
-//! Every request is signalled, and a connection completes in order, so each link keeps its
+//! Every work request is signalled, and a connection completes in order, so each link keeps its
 //! requests in a plain queue. Dropping a link stops the NIC at once: that is how a failure frees
 //! memory without waiting for the peer.
+//!
+//! The locked [`EngineState`] has no domain, and never touches a transfer's memory. Whatever may run
+//! the caller's code it hands back as a [`task`], which [`Engine`] runs with the lock dropped.
 
 mod datagram;
-mod issue;
 mod job;
+mod jobs;
 mod link;
+mod links;
 mod pool;
-mod progress;
 mod rail;
+mod request;
 mod serve;
+mod state;
+mod tag;
+mod task;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
+use std::sync::Mutex;
+use std::thread;
 use std::time::{Duration, Instant};
 
-use self::datagram::Datagrams;
-use self::job::Job;
-pub(super) use self::job::{Leg, Path};
-use self::link::{Link, LinkId, Sent};
-use self::pool::Pool;
-use self::rail::{Rail, open_rails};
-use super::queue::Address;
-use super::segment::Gate;
-use super::settings::Settings;
-use super::team::never_published;
-use super::wire::garbled;
-use super::{NicSet, TeamOptions, TeamStats};
-use crate::{Domain, Error, ErrorKind, Nic, Result};
+pub(super) use self::job::{LocalKey, RemoteBlock};
+pub(super) use self::state::EngineState;
+pub(super) use self::task::KeepAlive;
+use super::deadline::nap;
+use super::options::TeamOptions;
+use crate::space::Arena;
+use crate::sys::sync::{Guard, lock};
+use crate::{Domain, Result};
 
-// Queue pairs are dropped before the memory that they use.
+/// A waiter that has seen nothing for this long sleeps between polls.
+const SPIN_TIME: Duration = Duration::from_millis(1);
+
 pub(super) struct Engine {
-    links: BTreeMap<LinkId, Link>,
-    datagrams: Datagrams,
-    rails: BTreeMap<Nic, Rail>,
-    /// By rank: why there is no connection to it.
-    failures: Vec<Option<Error>>,
-    links_made: u32,
-    /// Links with requests that are yet to be posted.
-    unrung: Vec<LinkId>,
-    /// Links whose peer waits to be served.
-    needy: VecDeque<LinkId>,
-    exposed: HashMap<u64, Arc<Gate>>,
-    jobs: HashMap<u64, Job>,
-    /// Jobs with more to post, oldest first.
-    backlog: Vec<u64>,
-    jobs_made: u64,
-    max_jobs: usize,
-    /// Something has happened that may let the backlog move.
-    stirred: bool,
-    timeout: Duration,
-    next_tick: Instant,
-    pool: Pool,
-    pub(super) stats: TeamStats,
+    /// The state, and the memory of its bounce buffers, which is dropped after it.
+    parts: ManuallyDrop<(Mutex<EngineState>, Arena)>,
+    domain: Domain,
 }
 
 impl Engine {
-    pub(super) fn new(domain: &Domain, size: u32, options: &TeamOptions) -> Result<Self> {
-        let rails = open_rails(domain, size, options)?;
-        let nics: Vec<_> = rails.keys().copied().collect();
-        let receives = nics.len() * (size as usize * link::RECEIVE_BYTES + datagram::RECEIVE_BYTES);
-        let mut pool = Pool::new(domain, &nics, options.bounce_bytes, receives)?;
+    pub(super) fn new(
+        domain: &Domain,
+        size: u32,
+        options: &TeamOptions,
+        peer_timeout: Duration,
+    ) -> Result<Self> {
+        let (state, memory) = EngineState::new(domain, size, options, peer_timeout)?;
         Ok(Self {
-            links: BTreeMap::new(),
-            datagrams: Datagrams::new(&rails, size, &mut pool)?,
-            rails,
-            failures: vec![Some(never_published()); size as usize],
-            links_made: 0,
-            unrung: Vec::new(),
-            needy: VecDeque::new(),
-            exposed: HashMap::new(),
-            jobs: HashMap::new(),
-            backlog: Vec::new(),
-            jobs_made: 0,
-            max_jobs: options.max_transfers,
-            stirred: false,
-            timeout: Settings::resolve(domain.config()).peer_timeout,
-            next_tick: Instant::now(),
-            pool,
-            stats: TeamStats::default(),
+            parts: ManuallyDrop::new((Mutex::new(state), memory)),
+            domain: domain.clone(),
         })
     }
 
-    pub(super) fn nics(&self) -> NicSet {
-        NicSet::of(self.rails.keys().copied())
+    fn lock(&self) -> Result<Guard<'_, EngineState>> {
+        self.domain.check_usable().map(|()| lock(&self.parts.0))
     }
 
-    pub(super) fn is_connected(&self, rank: u32) -> bool {
-        self.failures[rank as usize].is_none()
-    }
-
-    /// Replaces the links to a rank, and gives the address of each new one.
-    pub(super) fn open_links(&mut self, rank: u32, nics: NicSet) -> Result<Vec<Address>> {
-        let cause = format!("the connection to rank {rank} had failed at its end");
-        self.fail(rank, Error::new(ErrorKind::Peer, libc::ECONNRESET, cause));
-        let open = |nic| {
-            self.links_made += 1;
-            let id = LinkId { rank, nic };
-            let link = Link::new(
-                id,
-                self.links_made,
-                &self.rails[&nic],
-                self.timeout,
-                &mut self.pool,
-            )?;
-            Ok(self.links.entry(id).or_insert(link).queue.address())
-        };
-        nics.nics().map(open).collect()
-    }
-
-    pub(super) fn connect_links(&mut self, rank: u32, ends: &[Address]) -> Result<()> {
-        let links = self.links.range(LinkId::all_of(rank));
-        if links.clone().count() != ends.len() {
-            return Err(garbled());
+    /// Runs every task, each with the lock dropped. One at a time is taken, so that a callback
+    /// which waits on this team finds the rest.
+    fn run_tasks<'a>(&'a self, mut state: Guard<'a, EngineState>) -> Guard<'a, EngineState> {
+        while let Some(mut task) = state.next_task() {
+            drop(state);
+            let outcome = task.run();
+            state = lock(&self.parts.0);
+            state.end_task(task, outcome);
         }
-        for ((_, link), end) in links.zip(ends) {
-            let connected = link.queue.connect(end);
-            connected.map_err(|error| error.context(format_args!("connecting to rank {rank}")))?;
-        }
-        self.failures[rank as usize] = None;
-        Ok(())
+        state
     }
 
-    /// Closes every link to a rank, and ends what was on them.
-    pub(super) fn fail(&mut self, rank: u32, error: Error) {
-        let ids: Vec<_> = self
-            .links
-            .range(LinkId::all_of(rank))
-            .map(|(&id, _)| id)
-            .collect();
-        for id in ids {
-            let Some(link) = self.links.remove(&id) else {
-                continue;
-            };
-            for sent in link.close(&mut self.pool) {
-                match sent {
-                    Sent::Chunk(chunk) => self.end_chunk(id.nic, chunk, Err(error.clone())),
-                    Sent::Service(service) => self.pool.give(service.buffer),
-                    Sent::Message => {}
-                }
+    /// Calls `read` under the lock, and makes no progress.
+    pub(super) fn read<T>(&self, read: impl FnOnce(&EngineState) -> T) -> Result<T> {
+        self.lock().map(|state| read(&state))
+    }
+
+    /// Calls `change` under the lock, then runs the tasks that it has left.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut EngineState) -> T) -> Result<T> {
+        let mut state = self.lock()?;
+        let result = change(&mut state);
+        drop(self.run_tasks(state));
+        Ok(result)
+    }
+
+    /// Makes progress, then is as [`change`](Self::change). Also says whether anything happened.
+    pub(super) fn progress<T>(
+        &self,
+        then: impl FnOnce(&mut EngineState) -> T,
+    ) -> Result<(bool, T)> {
+        let mut state = self.lock()?;
+        let moved = state.poll();
+        let mut state = self.run_tasks(state);
+        let result = then(&mut state);
+        drop(self.run_tasks(state));
+        Ok((moved, result))
+    }
+
+    /// Makes progress until `ready` gives something, or the deadline has passed.
+    pub(super) fn wait_for<T>(
+        &self,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut(&mut EngineState) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut quiet_since = None;
+        loop {
+            let (moved, found) = self.progress(&mut ready)?;
+            if found.is_some() {
+                return Ok(found);
+            }
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Ok(None);
+            }
+            // A peer or a software NIC may need this core.
+            match now - *quiet_since.get_or_insert(now) {
+                _ if moved => quiet_since = None,
+                quiet if quiet < SPIN_TIME => thread::yield_now(),
+                quiet => nap((quiet / 8).min(SPIN_TIME)),
             }
         }
-        self.failures[rank as usize] = Some(error);
-        self.stirred = true;
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // A forked child would destroy its parent's queues.
+        if !self.domain.is_inherited() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.parts) };
+        }
     }
 }

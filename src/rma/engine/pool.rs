@@ -8,33 +8,33 @@ use crate::{Access, Domain, Error, ErrorKind, Keys, Nic, Result};
 pub(super) const CHUNK: usize = 64 << 10;
 const GRANULE: usize = 64;
 
-/// Each has its own part of the pool. Were they to share, two ranks that had filled their pools
+/// The pool's parts, by what their buffers are for. With one part, two ranks that had filled their pools
 /// with requests could not serve each other.
 #[derive(Clone, Copy)]
-pub(super) enum Use {
+pub(super) enum Partition {
     Sending,
     Serving,
     Receiving,
 }
 
 pub(super) struct Buffer {
-    pub(super) bytes: Bytes,
-    part: Use,
+    bytes: Bytes,
+    part: Partition,
 }
 
 pub(super) struct Pool {
     parts: [FreeList; 3],
     keys: Vec<(Nic, Keys)>,
-    arena: Arena,
 }
 
 impl Pool {
+    /// Also gives the pool's memory, which must outlive the pool and its buffers.
     pub(super) fn new(
         domain: &Domain,
         nics: &[Nic],
         bounce_bytes: usize,
         receive_bytes: usize,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Arena)> {
         if bounce_bytes < 4 * CHUNK {
             return Err(Error::invalid(format!(
                 "{bounce_bytes} bytes of bounce buffers are too few"
@@ -57,18 +57,17 @@ impl Pool {
             }
         };
         let (serving, receiving) = (all.start + 3 * quarter, all.start + 4 * quarter);
-        Ok(Self {
+        let pool = Self {
             parts: [all.start..serving, serving..receiving, receiving..all.end]
                 .map(|part| FreeList::new(part, GRANULE)),
             keys: nics.iter().map(one_key).collect::<Result<_>>()?,
-            arena,
-        })
+        };
+        Ok((pool, arena))
     }
 
     /// `None` until others are given back.
-    pub(super) fn take(&mut self, part: Use, len: usize) -> Option<Buffer> {
+    pub(super) fn take(&mut self, part: Partition, len: usize) -> Option<Buffer> {
         let addr = self.parts[part as usize].take(len)?;
-        debug_assert!(addr + len <= self.arena.bytes.range().end);
         Some(Buffer {
             bytes: Bytes::host(addr, len),
             part,
@@ -101,23 +100,61 @@ impl Pool {
 }
 
 impl Buffer {
+    pub(super) fn bytes(&self) -> Bytes {
+        self.bytes
+    }
+
     pub(super) fn part(&self, offset: usize, len: usize) -> Bytes {
         self.bytes
             .part(offset, len)
             .expect("the buffer was taken to hold it")
     }
 
+    /// Copies bytes out. A peer can write the pool at any time, so no reference may cover it, and
+    /// each byte is read only once.
     pub(super) fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        // SAFETY: the pool outlives its buffers, and the NIC has finished with these bytes.
-        unsafe { std::slice::from_raw_parts(self.part(offset, len).as_ptr(), len) }.to_vec()
+        let start = self.part(offset, len).as_ptr();
+        let mut copy = Vec::with_capacity(len);
+        while copy.len() < len {
+            let next = start.wrapping_add(copy.len());
+            if next.cast::<u64>().is_aligned() && len - copy.len() >= size_of::<u64>() {
+                // SAFETY: the word is aligned and in the buffer, which the pool's memory outlives.
+                copy.extend(unsafe { next.cast::<u64>().read_volatile() }.to_ne_bytes());
+            } else {
+                // SAFETY: the byte is in the buffer, which the pool's memory outlives.
+                copy.push(unsafe { next.read_volatile() });
+            }
+        }
+        copy
     }
 
     pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the pool outlives its buffers, and no reference covers them.
+        // SAFETY: the pool's memory outlives its buffers, and no reference covers them.
         unsafe {
             self.part(offset, bytes.len())
                 .as_ptr()
                 .copy_from(bytes.as_ptr(), bytes.len())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_gives_back_its_bytes_at_any_alignment() {
+        let domain = Domain::open(&crate::Config::default()).unwrap();
+        let (mut pool, _memory) = Pool::new(&domain, &[], 4 * CHUNK, 0).unwrap();
+        let (buffer, bytes) = (
+            pool.take(Partition::Sending, 40).unwrap(),
+            Vec::from_iter(1..=40),
+        );
+        buffer.write(0, &bytes);
+        for start in 0..=40 {
+            for end in start..=40 {
+                assert_eq!(buffer.read(start, end - start), bytes[start..end]);
+            }
         }
     }
 }

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{datagram, link};
-use crate::rma::TeamOptions;
+use crate::rma::options::TeamOptions;
 use crate::rma::queue::{CompletionQueue, Port, PortChoice};
 use crate::{Domain, ErrorKind, Nic, Result};
 
@@ -16,7 +15,7 @@ pub(super) struct Rail {
 
 pub(super) fn open_rails(
     domain: &Domain,
-    size: u32,
+    completion_depth: u32,
     options: &TeamOptions,
 ) -> Result<BTreeMap<Nic, Rail>> {
     let choice = PortChoice {
@@ -36,8 +35,7 @@ pub(super) fn open_rails(
         let pd = domain.verbs(nic)?;
         match Port::pick(&pd, choice) {
             Ok(port) => {
-                let completions =
-                    CompletionQueue::new(&pd, size * link::COMPLETIONS + datagram::COMPLETIONS)?;
+                let completions = CompletionQueue::new(&pd, completion_depth)?;
                 rails.insert(nic, Rail { port, completions });
             }
             Err(error) if !is_named && error.kind() == ErrorKind::Unavailable => {

@@ -1,198 +1,137 @@
-//! Transfers with a segment that no NIC can reach.
+//! Copying for peers, to and from segments that no NIC can reach.
 //!
 //! The peer names a bounce buffer of its own in a request. This rank reads or writes that buffer,
 //! copies between its own and the segment, and replies with an `errno` as immediate data.
 
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::Engine;
-use super::link::{CREDITS, LinkId, Sent};
-use super::pool::{Buffer, CHUNK, Use};
-use crate::rma::queue::{Completion, Local, Operation, Remote};
-use crate::rma::segment::Gate;
-use crate::rma::wire::{Reader, garbled, packed};
+use super::link::{Reservation, Sent, Service};
+use super::links::Links;
+use super::request::CopyRequest;
+use super::tag::LinkId;
+use super::task::{Resources, Task};
+use crate::rma::queue::{Local, Operation};
+use crate::rma::segment::WeakSegment;
 use crate::{Error, ErrorKind, Result};
 
-/// The room for one request.
-pub(super) const MESSAGE_LEN: usize = 64;
-
-#[derive(Clone, Copy)]
-pub(super) struct Request {
-    pub(super) segment: u64,
-    pub(super) offset: u64,
-    pub(super) len: usize,
-    pub(super) is_put: bool,
-    pub(super) buffer: Remote,
+#[derive(Default)]
+pub(super) struct Server {
+    /// The segments that peers may ask about, by id.
+    segments: HashMap<u64, Arc<WeakSegment>>,
+    /// Links with requests that have not been started.
+    waiting: VecDeque<LinkId>,
 }
 
-impl Request {
-    pub(super) fn to_bytes(self) -> Vec<u8> {
-        packed([
-            self.segment,
-            self.offset,
-            self.len as u64,
-            self.is_put.into(),
-            self.buffer.addr,
-            self.buffer.rkey,
-        ])
+impl Server {
+    pub(super) fn expose<'a>(&mut self, segments: impl Iterator<Item = &'a Arc<WeakSegment>>) {
+        self.segments = segments
+            .map(|segment| (segment.id(), Arc::clone(segment)))
+            .collect();
     }
 
-    fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let [segment, offset, len, is_put, addr, rkey] = Reader(bytes).words()?;
-        if len > CHUNK as u64 {
-            return Err(garbled());
+    pub(super) fn accept(&mut self, id: LinkId, message: &[u8], links: &mut Links) -> Result<()> {
+        let link = links.at(id);
+        if !link.has_requests() {
+            self.waiting.push_back(id);
         }
-        Ok(Self {
-            segment,
-            offset,
-            len: len as usize,
-            is_put: is_put != 0,
-            buffer: Remote { addr, rkey },
-        })
-    }
-}
-
-/// A request whose bytes are moving between the two ranks' buffers.
-pub(super) struct Service {
-    request: Request,
-    pub(super) buffer: Buffer,
-}
-
-impl Engine {
-    /// Sets the segments that peers may ask about.
-    pub(in crate::rma) fn expose<'a>(&mut self, gates: impl Iterator<Item = &'a Arc<Gate>>) {
-        self.exposed = gates.map(|gate| (gate.id, Arc::clone(gate))).collect();
-    }
-
-    /// Takes in a request or a reply.
-    pub(super) fn receive(
-        &mut self,
-        id: LinkId,
-        buffer: usize,
-        completion: &Completion,
-    ) -> Result<()> {
-        let link = self.links.get_mut(&id).expect("the caller has checked");
-        let message = link
-            .receives
-            .read(buffer * MESSAGE_LEN, completion.received().min(MESSAGE_LEN));
-        link.post_receive(buffer, &self.pool)?;
-        let Some(errno) = completion.immediate() else {
-            if link.requests.len() == CREDITS {
-                return Err(garbled());
-            }
-            link.requests.push_back(Request::from_bytes(&message)?);
-            if link.requests.len() == 1 {
-                self.needy.push_back(id);
-            }
-            return Ok(());
-        };
-        let (chunk, rank) = (link.unanswered.pop().ok_or_else(garbled)?, id.rank);
-        let outcome = match errno as i32 {
-            0 => Ok(()),
-            libc::ESTALE => Err(Error::new(
-                ErrorKind::Stale,
-                libc::ESTALE,
-                format!("rank {rank} has destroyed the segment"),
-            )
-            .remedy("publish again, which shows what is left")),
-            errno => Err(Error::new(
-                ErrorKind::Peer,
-                errno,
-                format!("rank {rank} cannot copy to or from its segment"),
-            )
-            .remedy("see its log")),
-        };
-        self.end_chunk(id.nic, chunk, outcome);
-        Ok(())
+        link.push_request(CopyRequest::from_bytes(message)?)
     }
 
     /// Starts on the next request of each link that has room.
-    pub(super) fn serve(&mut self) {
-        for _ in 0..self.needy.len() {
-            let Some(id) = self.needy.pop_front() else {
+    pub(super) fn start_services(&mut self, resources: &mut Resources) {
+        for _ in 0..self.waiting.len() {
+            let Some(id) = self.waiting.pop_front() else {
                 return;
             };
-            while self.start_service(id).is_some() {}
-            if self
-                .links
-                .get(&id)
-                .is_some_and(|link| !link.requests.is_empty())
-            {
-                self.needy.push_back(id);
+            let Some(link) = resources.links.get(id) else {
+                continue;
+            };
+            let service = link.start_service(&mut resources.pool);
+            if link.has_requests() {
+                self.waiting.push_back(id);
+            }
+            match service {
+                Some(service) if service.request.is_put => exchange_buffers(id, service, resources),
+                Some(service) => self.start_copy(id, service, resources),
+                None => {}
             }
         }
     }
 
-    fn start_service(&mut self, id: LinkId) -> Option<()> {
-        let link = self
-            .links
-            .get_mut(&id)
-            .filter(|link| !link.is_serving && link.has_room_to_serve())?;
-        let buffer = self.pool.take(Use::Serving, link.requests.front()?.len)?;
-        let request = link.requests.pop_front()?;
-        link.is_serving = true;
-        let (local, service) = (
-            self.pool.local(id.nic, buffer.bytes),
-            Service { request, buffer },
-        );
-        if request.is_put {
-            self.post(
-                id,
-                Operation::Read(request.buffer),
-                local,
-                Sent::Service(service),
-            );
-        } else if let Err(errno) = self.copy(&service) {
-            self.reply(id, service, errno);
-        } else {
-            self.post(
-                id,
-                Operation::Write(request.buffer),
-                local,
-                Sent::Service(service),
-            );
+    /// Follows the completion of the read or the write between the two ranks' buffers. What comes
+    /// next takes the entry of the send queue that this has left.
+    pub(super) fn end_exchange(&self, id: LinkId, service: Service, resources: &mut Resources) {
+        match service.request.is_put {
+            true => self.start_copy(id, service, resources),
+            false => reply(id, service, 0, resources),
         }
-        Some(())
     }
 
-    /// The reply takes the place in the send queue that the service has just left.
-    pub(super) fn end_service(&mut self, id: LinkId, service: Service) {
-        let copied = if service.request.is_put {
-            self.copy(&service)
-        } else {
-            Ok(())
-        };
-        self.reply(id, service, copied.err().unwrap_or(0));
-    }
-
-    fn copy(&mut self, Service { request, buffer }: &Service) -> Result<(), i32> {
-        let gate = self.exposed.get(&request.segment).ok_or(libc::ESTALE)?;
-        let copied = gate.enter(|slot| {
-            let bytes = slot
-                .bytes()
-                .part(request.offset.try_into().unwrap_or(usize::MAX), request.len)?;
-            let (to, from) = if request.is_put {
-                (bytes, buffer.bytes)
-            } else {
-                (buffer.bytes, bytes)
-            };
-            // SAFETY: the gate keeps the segment, which peers may read and write.
-            unsafe { to.copy_from(from) }
+    fn start_copy(&self, id: LinkId, service: Service, resources: &mut Resources) {
+        resources.tasks.push_back(Task::Serve {
+            segment: self.segments.get(&service.request.segment).cloned(),
+            reservation: resources.links.at(id).reserve(false),
+            service,
         });
-        copied.ok_or(libc::ESTALE)?.map_err(|error| {
-            log::warn!("cannot serve a peer: {error}");
-            error.errno()
-        })?;
-        self.stats.served_bytes += request.len as u64;
-        Ok(())
     }
+}
 
-    fn reply(&mut self, id: LinkId, service: Service, errno: i32) {
-        self.pool.give(service.buffer);
-        self.links
-            .entry(id)
-            .and_modify(|link| link.is_serving = false);
-        self.post(id, Operation::Send, Local::default(), Sent::Message)
-            .immediate = Some(errno as u32);
+/// Follows a [`Task::Serve`].
+pub(super) fn end_copy(
+    service: Service,
+    reservation: Reservation,
+    copied: Result<()>,
+    resources: &mut Resources,
+) {
+    let id = reservation.link();
+    if copied.is_ok() {
+        resources.stats.served_bytes += service.request.len as u64;
+    }
+    if resources.links.redeem(reservation).is_err() {
+        return resources.pool.give(service.buffer);
+    }
+    match copied {
+        Err(error) => reply(id, service, error.errno(), resources),
+        Ok(()) if service.request.is_put => reply(id, service, 0, resources),
+        Ok(()) => exchange_buffers(id, service, resources),
+    }
+}
+
+fn exchange_buffers(id: LinkId, service: Service, resources: &mut Resources) {
+    let operation = match service.request.is_put {
+        true => Operation::Read(service.request.buffer),
+        false => Operation::Write(service.request.buffer),
+    };
+    let local = resources.pool.local(id.nic, service.buffer.bytes());
+    resources
+        .links
+        .enqueue(id, operation, local, Sent::Service(service));
+}
+
+fn reply(id: LinkId, service: Service, errno: i32, Resources { links, pool, .. }: &mut Resources) {
+    pool.give(service.buffer);
+    links.at(id).end_service();
+    links
+        .enqueue(id, Operation::Send, Local::default(), Sent::Message)
+        .immediate = Some(errno as u32);
+}
+
+/// What a reply from `rank` means to the rank that asked.
+pub(super) fn outcome_of_reply(rank: u32, errno: i32) -> Result<()> {
+    match errno {
+        0 => Ok(()),
+        libc::ESTALE => Err(Error::new(
+            ErrorKind::Stale,
+            errno,
+            format!("rank {rank} has destroyed the segment"),
+        )
+        .remedy("publish again, which shows what is left")),
+        _ => Err(Error::new(
+            ErrorKind::Peer,
+            errno,
+            format!("rank {rank} cannot copy to or from its segment"),
+        )
+        .remedy("see its log")),
     }
 }

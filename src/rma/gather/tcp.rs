@@ -1,13 +1,15 @@
 //! An all-gather over TCP, through rank 0.
 
+use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::time::Duration;
 
-use super::{AllGather, VERSION};
+use super::exchange::{AllGather, VERSION};
 use crate::error::errno_of;
-use crate::rma::wire::{Reader, packed};
+use crate::rma::deadline::{Deadline, nap};
+use crate::rma::errors::garbled;
+use crate::wire::{Reader, packed};
 use crate::{Error, ErrorKind, Result};
 
 const RETRY: Duration = Duration::from_millis(10);
@@ -25,27 +27,37 @@ pub struct TcpGather {
     streams: Vec<TcpStream>,
 }
 
-/// The time that a call has left.
-#[derive(Clone, Copy)]
-struct Deadline(Instant, Duration);
-
-impl Deadline {
-    fn left(self) -> io::Result<Duration> {
-        let left = self.1.saturating_sub(self.0.elapsed());
-        (!left.is_zero())
-            .then_some(left)
-            .ok_or(io::Error::from_raw_os_error(libc::ETIMEDOUT))
+/// Calls `step` with the bytes moved so far and the time left, until `len` have moved. A socket's
+/// own time-out would start afresh after each signal and each part of a message.
+fn move_all(
+    len: usize,
+    deadline: Deadline,
+    mut step: impl FnMut(usize, Duration) -> io::Result<usize>,
+) -> io::Result<()> {
+    let mut done = 0;
+    while done < len {
+        match step(done, deadline.left()?) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(moved) => done += moved,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
     }
+    Ok(())
+}
 
-    fn read(self, mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
-        stream.set_read_timeout(Some(self.left()?))?;
-        stream.read_exact(bytes)
-    }
+fn read_by(deadline: Deadline, mut stream: &TcpStream, bytes: &mut [u8]) -> io::Result<()> {
+    move_all(bytes.len(), deadline, |done, left| {
+        stream.set_read_timeout(Some(left))?;
+        stream.read(&mut bytes[done..])
+    })
+}
 
-    fn write(self, mut stream: &TcpStream, bytes: &[u8]) -> io::Result<()> {
-        stream.set_write_timeout(Some(self.left()?))?;
-        stream.write_all(bytes)
-    }
+fn write_by(deadline: Deadline, mut stream: &TcpStream, bytes: &[u8]) -> io::Result<()> {
+    move_all(bytes.len(), deadline, |done, left| {
+        stream.set_write_timeout(Some(left))?;
+        stream.write(&bytes[done..])
+    })
 }
 
 fn lost(error: &io::Error, cause: impl fmt::Display) -> Error {
@@ -62,7 +74,7 @@ impl TcpGather {
     /// Meets the other ranks. Rank 0 listens on `address`, such as `"10.0.0.1:7471"`, and on no
     /// other, until all have connected. Ranks may start in any order.
     ///
-    /// `timeout` limits this call, and each later one.
+    /// `timeout` limits this call and each later one, whatever signals arrive.
     pub fn join(
         address: impl ToSocketAddrs,
         rank: u32,
@@ -89,10 +101,10 @@ impl TcpGather {
                 })?;
                 return Self::host(listener, size, timeout);
             }
-            _ => vec![call(
+            _ => vec![connect(
                 &addresses,
                 [VERSION, rank.into(), size.into()],
-                Deadline(Instant::now(), timeout),
+                Deadline::after(timeout),
             )?],
         };
         Ok(Self {
@@ -106,7 +118,7 @@ impl TcpGather {
     /// As [`join`](Self::join) for rank 0, with a socket of the caller's, whose port the system
     /// may have chosen.
     pub fn host(listener: TcpListener, size: u32, timeout: Duration) -> Result<Self> {
-        let deadline = Deadline(Instant::now(), timeout);
+        let deadline = Deadline::after(timeout);
         let failed = |error| {
             Error::system(error, "cannot accept the ranks")
                 .remedy("each takes a file: see `ulimit -n`")
@@ -126,7 +138,7 @@ impl TcpGather {
                         .map(|()| stream)
                         .map_err(failed)?,
                 ),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => thread::sleep(RETRY),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => nap(RETRY),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => return Err(failed(error)),
             }
@@ -134,7 +146,7 @@ impl TcpGather {
                 let mut hello = [0; HELLO_LEN];
                 match stream.peek(&mut hello) {
                     Ok(HELLO_LEN) => {
-                        let [VERSION, rank, theirs] = Reader(&hello).words()? else {
+                        let [VERSION, rank, theirs] = Reader::new(&hello, garbled).u64s()? else {
                             continue;
                         };
                         let ready = (stream.read_exact(&mut hello))
@@ -153,7 +165,12 @@ impl TcpGather {
                         }
                     }
                     Ok(1..) => strangers.push(stream),
-                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                        ) =>
+                    {
                         strangers.push(stream)
                     }
                     _ => {}
@@ -182,35 +199,35 @@ impl TcpGather {
     }
 
     fn exchange(&self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        let (deadline, len) = (
-            Deadline(Instant::now(), self.timeout),
-            packed([mine.len() as u64]),
-        );
+        let (deadline, len) = (Deadline::after(self.timeout), packed([mine.len() as u64]));
         let with =
             |rank: usize| move |error| lost(&error, format!("the all-gather lost rank {rank}"));
         if self.rank != 0 {
             let root = &self.streams[0];
-            let sent = deadline.write(root, &[&len, mine].concat());
+            let sent = write_by(deadline, root, &[&len, mine].concat());
             return sent
-                .and_then(|()| deadline.read(root, all))
+                .and_then(|()| read_by(deadline, root, all))
                 .map_err(with(0));
         }
         all[..mine.len()].copy_from_slice(mine);
         for (stream, rank) in self.streams.iter().zip(1..) {
             let mut theirs = [0; 8];
-            deadline.read(stream, &mut theirs).map_err(with(rank))?;
+            read_by(deadline, stream, &mut theirs).map_err(with(rank))?;
             if theirs[..] != len {
                 return Err(Error::invalid(format!(
                     "ranks 0 and {rank} are in different collective calls"
                 ))
                 .remedy("make the same calls, in the same order, on every rank"));
             }
-            deadline
-                .read(stream, &mut all[rank * mine.len()..][..mine.len()])
-                .map_err(with(rank))?;
+            read_by(
+                deadline,
+                stream,
+                &mut all[rank * mine.len()..][..mine.len()],
+            )
+            .map_err(with(rank))?;
         }
         (self.streams.iter().zip(1..))
-            .try_for_each(|(stream, rank)| deadline.write(stream, all).map_err(with(rank)))
+            .try_for_each(|(stream, rank)| write_by(deadline, stream, all).map_err(with(rank)))
     }
 
     pub(crate) fn size(&self) -> u32 {
@@ -219,7 +236,7 @@ impl TcpGather {
 }
 
 /// Connects to rank 0, which may not be listening yet.
-fn call(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Result<TcpStream> {
+fn connect(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Result<TcpStream> {
     let attempt = |address| {
         let stream =
             TcpStream::connect_timeout(address, deadline.left()? / addresses.len() as u32)?;
@@ -228,7 +245,7 @@ fn call(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Result
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         stream.set_nodelay(true)?;
-        deadline.write(&stream, &packed(hello)).map(|()| stream)
+        write_by(deadline, &stream, &packed(hello)).map(|()| stream)
     };
     loop {
         if let Some(stream) = addresses.iter().flat_map(attempt).next() {
@@ -236,14 +253,12 @@ fn call(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Result
         }
         let cause = format!(
             "rank 0 has not answered at {addresses:?} in {:?}",
-            deadline.1
+            deadline.limit()
         );
-        thread::sleep(
-            deadline
-                .left()
-                .map_err(|error| lost(&error, cause))?
-                .min(RETRY),
-        );
+        nap(deadline
+            .left()
+            .map_err(|error| lost(&error, cause))?
+            .min(RETRY));
     }
 }
 

@@ -1,0 +1,89 @@
+//! Memory kinds, from which segments are made.
+
+use super::segment::Segment;
+use crate::hmem::Driver;
+use crate::space::{Arena, Bytes, Slot, Space, survey};
+use crate::{Access, Domain, Error, Nic, Result};
+
+const RIGHTS: Access = Access::REMOTE_READ.union(Access::REMOTE_WRITE);
+
+/// The memory of one device or host space, from which segments are made.
+#[derive(Clone, Debug)]
+pub struct MemoryKind {
+    domain: Domain,
+    space: Space,
+    /// Keeps it initialised between segments.
+    _driver: Option<Driver>,
+}
+
+impl MemoryKind {
+    /// Makes a kind, or says that the machine lacks that space or device.
+    pub fn new(domain: &Domain, space: impl Into<Space>) -> Result<Self> {
+        domain.check_usable()?;
+        let space = space.into();
+        let _driver = space
+            .device()
+            .map(|device| Driver::open(device.kind))
+            .transpose()?;
+        survey(space)?;
+        Ok(Self {
+            domain: domain.clone(),
+            space,
+            _driver,
+        })
+    }
+
+    /// Where its memory lies.
+    pub fn space(&self) -> Space {
+        self.space
+    }
+
+    /// Creates a segment of `len` new bytes, which share their pages with nothing.
+    pub fn allocate(&self, len: usize) -> Result<Segment> {
+        self.create(len, |nics| {
+            let arena = Arena::allocate(&self.domain, self.space, len, RIGHTS, nics)?;
+            let bytes = arena.bytes.part(0, len)?;
+            Ok(Slot::alone(arena, bytes))
+        })
+    }
+
+    /// Creates a segment of the caller's memory. Peers reach these bytes and no others.
+    ///
+    /// Memory of another kind or device, or a range that runs past its allocation, is refused.
+    /// All host spaces take any host memory.
+    ///
+    /// # Safety
+    /// As for [`Spaces::register`](crate::space::Spaces::register).
+    pub unsafe fn at(&self, addr: *mut u8, len: usize) -> Result<Segment> {
+        self.create(len, |nics| {
+            let bytes = Bytes::locate(addr.expose_provenance(), len)?;
+            if bytes.space().device() != self.space.device() {
+                return Err(
+                    Error::invalid(format!("{addr:p} is memory of {}", bytes.space()))
+                        .remedy("make a memory kind for that"),
+                );
+            }
+            // SAFETY: the caller's promise.
+            unsafe { Arena::borrow(&self.domain, bytes, RIGHTS, nics) }.map(Slot::whole)
+        })
+    }
+
+    fn create(&self, len: usize, make: impl FnOnce(&[Nic]) -> Result<Slot>) -> Result<Segment> {
+        self.domain.check_usable()?;
+        if len == 0 {
+            return Err(Error::invalid("a segment cannot be empty")
+                .remedy("a rank with nothing to offer publishes no segment"));
+        }
+        let (verbs, others): (Vec<_>, Vec<_>) = self
+            .domain
+            .nics()
+            .partition(|&nic| self.domain.verbs(nic).is_ok());
+        let slot = make(if verbs.is_empty() { &others } else { &verbs }).map_err(|error| {
+            error.context(format_args!(
+                "cannot create a segment of {len} bytes in {}",
+                self.space
+            ))
+        })?;
+        Ok(Segment::new(slot))
+    }
+}
