@@ -1,89 +1,8 @@
 //! The trait behind every kind of memory.
 
-use std::os::fd::OwnedFd;
-
-use super::{BasePtr, DevicePtr, HostPtr, PeerPtr, Place};
+use super::info::{AllocationInfo, DeviceInfo, DmaBuf};
+use super::pointer::{BasePtr, DevicePtr, HostPtr, PeerPtr, Place};
 use crate::{Error, ErrorKind, Result};
-
-bitflags::bitflags! {
-    /// What is special about some memory.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Flags: u32 {
-        /// The driver moves it between host and device, so it cannot be pinned.
-        const MANAGED = 1;
-        /// Host memory that a device's driver allocated or was told of.
-        const HOST_PINNED = 2;
-        /// Opened from a peer's IPC handle.
-        const PEER = 4;
-        /// It may be one chunk of a virtual range that goes on in the next allocation.
-        const CHUNK = 8;
-    }
-}
-
-/// What a [`Backend`] knows of one allocation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct AllocationInfo {
-    /// The device that it belongs to.
-    pub device: u32,
-    /// Its first address.
-    pub base: usize,
-    /// Its length in bytes. Zero means that the driver does not tell, which only host-pinned and
-    /// managed memory may say.
-    pub len: usize,
-    /// Differs from that of every earlier allocation or mapping at the same address.
-    pub id: u64,
-    /// What is special about it.
-    pub flags: Flags,
-}
-
-impl AllocationInfo {
-    /// Describes an allocation.
-    pub fn new(device: u32, base: usize, len: usize, id: u64, flags: Flags) -> Self {
-        Self {
-            device,
-            base,
-            len,
-            id,
-            flags,
-        }
-    }
-
-    pub(super) fn end(&self) -> usize {
-        self.base.saturating_add(self.len)
-    }
-}
-
-/// One device's name, place and memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// The product's name.
-    pub name: String,
-    /// Its PCI address, as in `0000:3b:00.0`.
-    pub pci: Option<String>,
-    /// Bytes of memory in all.
-    pub capacity: u64,
-    /// Bytes that no process uses, where the driver tells.
-    pub free: Option<u64>,
-}
-
-/// Memory as a dma-buf. It keeps the memory from returning to the device until it is dropped.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct DmaBuf {
-    /// The buffer.
-    pub fd: OwnedFd,
-    /// The offset in it of the first byte that was asked for.
-    pub offset: u64,
-}
-
-impl DmaBuf {
-    /// Pairs a buffer with an offset in it.
-    pub fn new(fd: OwnedFd, offset: u64) -> Self {
-        Self { fd, offset }
-    }
-}
 
 /// A kind of memory. Implement it and call [`Kind::add`](super::Kind::add), and the whole of this
 /// module and the cache work with your memory.
@@ -91,11 +10,14 @@ impl DmaBuf {
 /// Methods run on any thread, several at once, and must leave the thread's current device as they
 /// found it. All but `init` may be called without `init`, whenever `is_active` is true. Arguments
 /// arrive checked: devices exist, ranges are not empty, and pointers are of this kind or the host's.
-/// `open_ipc`, `ipc_is_live` and `close_ipc` run under a lock, and must not call this module.
+/// They run with none of pinfold's locks held, and may call back in. A panic becomes an error.
 ///
 /// # Safety
-/// What `allocate`, `query` and `open_ipc` say must be true. `copy` and `fill` must touch only the
-/// bytes that they are to write, and finish before they return.
+/// What `allocate`, `query`, `identity`, `export` and `open_ipc` say must be true. `copy` and `fill`
+/// must write only to `to`, leave every byte of it initialised, and finish before they return.
+/// Other threads and NICs may use either side meanwhile, so they must not reach it by references or
+/// plain loads and stores. For bytes that the CPU reaches, call [`copy`](super::copy) and
+/// [`fill`](super::fill) on a [`HostPtr`].
 pub unsafe trait Backend: Send + Sync + 'static {
     /// A short name, the same in every process.
     fn name(&self) -> &'static str;
@@ -162,7 +84,7 @@ pub unsafe trait Backend: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Exports a range, which may cross several [chunks](Flags::CHUNK), as one dma-buf.
+    /// Exports a range, which may cross several [chunks](super::Flags::CHUNK), as one dma-buf.
     fn export(&self, _range: DevicePtr<'_>) -> Result<DmaBuf> {
         Err(lacks(self.name(), "dma-buf export"))
     }
@@ -208,4 +130,11 @@ pub unsafe trait Backend: Send + Sync + 'static {
 pub(super) fn lacks(kind: &str, what: &str) -> Error {
     let cause = format!("{kind} memory has no {what}");
     Error::new(ErrorKind::Unavailable, libc::EOPNOTSUPP, cause)
+}
+
+/// The error for an IPC handle whose memory cannot be found.
+pub(super) fn gone() -> Error {
+    let cause = "the IPC handle's memory was freed, or its owner has exited or is out of sight";
+    Error::new(ErrorKind::Stale, libc::ESTALE, cause)
+        .remedy("get a new handle, from a process on this machine and in this pid namespace")
 }

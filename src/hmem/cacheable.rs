@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use super::classify::{ask_devices, walk_chunks};
-use super::pointer::Span;
-use super::{AllocationInfo, BasePtr, DevicePtr, Flags, Kind};
-use crate::sys::gpu::exit;
+use super::classify::{LoaderUse, ask_devices, walk_chunks};
+use super::info::{AllocationInfo, Flags};
+use super::kind::Kind;
+use super::pointer::{BasePtr, DevicePtr, Span};
+use crate::sys::gpu::exit::DriverCall;
 use crate::sys::page::page_size;
 use crate::{Error, ErrorKind, Result};
 
@@ -21,10 +22,14 @@ pub(crate) struct DeviceRange {
 
 /// Finds the device memory at `addr`. `None` means host memory, host-pinned or not.
 ///
-/// It loads and initialises nothing. A hint is checked, never trusted: device memory cached as
-/// host memory would go stale unseen.
+/// It loads and initialises nothing, and host memory never waits for the dynamic loader. A hint is
+/// checked, never trusted: device memory cached as host memory would go stale unseen.
 pub(crate) fn resolve(addr: usize, len: usize, hint: Option<Kind>) -> Result<Option<DeviceRange>> {
-    let Some((kind, first)) = ask_devices(addr, hint)? else {
+    let loader_use = match hint {
+        None | Some(Kind::System) => LoaderUse::NotForHostMemory,
+        Some(_) => LoaderUse::Always,
+    };
+    let Some((kind, first)) = ask_devices(addr, hint, loader_use)? else {
         return match hint {
             None | Some(Kind::System) => Ok(None),
             Some(hint) => Err(wrong_hint(addr, hint, "host memory, or freed")),
@@ -74,7 +79,7 @@ impl DeviceRange {
 
     /// False once any of the allocations was freed or remapped. Any thread may ask.
     pub(crate) fn is_current(&self) -> bool {
-        let Some(_running) = exit::hold_off() else {
+        let Some(_call) = DriverCall::begin() else {
             return false;
         };
         let backend = self.kind.backend();

@@ -1,9 +1,13 @@
 //! What an address points at.
 
+use std::cell::LazyCell;
 use std::ops::Range;
 
-use super::{AllocationInfo, Flags, Kind, ipc};
-use crate::sys::gpu::loaded;
+use super::info::{AllocationInfo, Flags};
+use super::ipc;
+use super::kind::Kind;
+use crate::sys::gpu::host_memory::is_host_memory;
+use crate::sys::gpu::loaded::{Lib, Loaded};
 use crate::{Error, ErrorKind, Result};
 
 /// What [`classify`] found.
@@ -23,7 +27,23 @@ pub struct AddressInfo {
 /// Says what an address points at. It asks only drivers that the process has already initialised,
 /// and takes an address that none of them knows for host memory.
 pub fn classify(addr: usize) -> Result<AddressInfo> {
-    let found = locate(addr)?;
+    describe(addr, LoaderUse::Always)
+}
+
+/// As [`classify`], but host memory never waits for the dynamic loader, and so may lack its flags.
+pub(crate) fn classify_for_transfer(addr: usize) -> Result<AddressInfo> {
+    describe(addr, LoaderUse::NotForHostMemory)
+}
+
+/// When a look-up may call the dynamic loader, to bind a driver that the application loaded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LoaderUse {
+    Always,
+    NotForHostMemory,
+}
+
+fn describe(addr: usize, loader_use: LoaderUse) -> Result<AddressInfo> {
+    let found = locate(addr, loader_use)?;
     Ok(AddressInfo {
         kind: found.map_or(Kind::System, |(kind, _)| kind),
         device: found.map_or(0, |(_, info)| info.device),
@@ -35,11 +55,11 @@ pub fn classify(addr: usize) -> Result<AddressInfo> {
 }
 
 /// The allocation of any kind that holds `addr`.
-pub(super) fn locate(addr: usize) -> Result<Option<(Kind, AllocationInfo)>> {
+pub(super) fn locate(addr: usize, loader_use: LoaderUse) -> Result<Option<(Kind, AllocationInfo)>> {
     if let Some(peer) = ipc::opened_at(addr) {
         return Ok(Some(peer));
     }
-    let found = ask_devices(addr, None)?;
+    let found = ask_devices(addr, None, loader_use)?;
     if found.is_some_and(|(_, info)| !info.flags.contains(Flags::HOST_PINNED)) {
         return Ok(found);
     }
@@ -55,14 +75,24 @@ pub(super) fn locate(addr: usize) -> Result<Option<(Kind, AllocationInfo)>> {
 pub(super) fn ask_devices(
     addr: usize,
     first: Option<Kind>,
+    loader_use: LoaderUse,
 ) -> Result<Option<(Kind, AllocationInfo)>> {
-    let any_gpu = loaded::any();
+    let known = Loaded::if_quick();
+    let on_host =
+        LazyCell::new(|| loader_use == LoaderUse::NotForHostMemory && is_host_memory(addr));
     let rest = Kind::all().filter(|&kind| Some(kind) != first);
     for kind in first.into_iter().chain(rest) {
-        let possible = match kind {
-            Kind::System => false,
-            Kind::Custom(_) => true,
-            _ => any_gpu,
+        let library = match kind {
+            Kind::System => continue,
+            Kind::Cuda => Some(Lib::Cuda),
+            Kind::Ze => Some(Lib::ZeLoader),
+            Kind::Hip => Some(Lib::Hip),
+            Kind::Custom(_) => None,
+        };
+        let possible = match (library.filter(|_| kind.needs_loader()), known) {
+            (None, _) => true,
+            (Some(library), Some(loaded)) => loaded.has(library) && !*on_host,
+            (Some(library), None) => !*on_host && Loaded::now()?.has(library),
         };
         if possible
             && kind.backend().is_active()

@@ -1,30 +1,22 @@
 //! An initialised driver, and what it hands out.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{
-    AllocationInfo, BasePtr, DeviceInfo, DevicePtr, HostPtr, IpcHandle, Kind, PeerMapping, ipc,
-};
-use crate::sys::fork::{Generation, PerProcess};
-use crate::sys::sync::lock;
+use super::info::{AllocationInfo, DeviceInfo, Flags};
+use super::ipc::{self, IpcHandle};
+use super::kind::Kind;
+use super::pointer::{BasePtr, DevicePtr, HostPtr, PeerPtr, Span};
+use super::users;
+use crate::sys::fork::Generation;
 use crate::{Error, ErrorKind, Result};
-
-/// Gives `work` the count of a kind's open drivers, under a lock that orders `init` against
-/// `cleanup`. Each kind has its own, so that a user's kind can be built on another.
-fn with_count<T>(kind: Kind, work: impl FnOnce(&mut usize) -> T) -> T {
-    static COUNTS: PerProcess<Mutex<HashMap<Kind, Arc<Mutex<usize>>>>> = PerProcess::new();
-    let count = Arc::clone(COUNTS.lock().entry(kind).or_default());
-    work(&mut lock(&count))
-}
 
 /// One kind's driver, initialised. It is cleaned up when the last `Driver`, and the last thing that
 /// one handed out, is dropped; the application's own use of the driver is not disturbed.
 #[derive(Clone, Debug)]
-pub struct Driver(Arc<Open>);
+pub struct Driver(Arc<OpenDriver>);
 
 #[derive(Debug)]
-struct Open {
+struct OpenDriver {
     kind: Kind,
     generation: Generation,
 }
@@ -32,15 +24,9 @@ struct Open {
 impl Driver {
     /// Loads and initialises a driver. An absent one is [`ErrorKind::Unavailable`].
     pub fn open(kind: Kind) -> Result<Self> {
-        with_count(kind, |count| -> Result<()> {
-            if *count == 0 {
-                kind.backend().init()?;
-            }
-            *count += 1;
-            Ok(())
-        })?;
+        users::add(kind)?;
         let generation = Generation::now();
-        Ok(Self(Arc::new(Open { kind, generation })))
+        Ok(Self(Arc::new(OpenDriver { kind, generation })))
     }
 
     /// The kind of memory that it drives.
@@ -75,7 +61,7 @@ impl Driver {
             .allocate(device, len)
             .map_err(|error| error.context(format!("allocating {len} bytes on {kind}:{device}")))?;
         let mut allocation = Allocation {
-            info: AllocationInfo::new(device, base, len, 0, super::Flags::empty()),
+            info: AllocationInfo::new(device, base, len, 0, Flags::empty()),
             driver: Some(self.clone()),
         };
         allocation.info.id = backend.identity(base).ok_or_else(|| {
@@ -119,10 +105,25 @@ impl Driver {
     /// reuses a freed one's address is never taken for it.
     pub fn open_ipc(&self, device: u32, handle: &IpcHandle) -> Result<PeerMapping> {
         self.check(device)?;
-        ipc::open(self, device, handle)
+        if handle.kind() != self.kind() {
+            let cause = format!(
+                "the {} driver cannot open {} memory",
+                self.kind(),
+                handle.kind()
+            );
+            return Err(Error::invalid(cause).remedy("open the driver of the handle's kind"));
+        }
+        let whole = ipc::acquire(device, handle)?;
+        let mut mapping = PeerMapping {
+            range: whole,
+            base: whole.addr,
+            driver: self.clone(),
+        };
+        mapping.range = whole.slice(handle.range())?;
+        Ok(mapping)
     }
 
-    pub(super) fn is_inherited(&self) -> bool {
+    fn is_inherited(&self) -> bool {
         self.0.generation.is_inherited()
     }
 
@@ -137,18 +138,11 @@ impl Driver {
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenDriver {
     fn drop(&mut self) {
-        if self.generation.is_inherited() {
-            return;
+        if !self.generation.is_inherited() {
+            users::remove(self.kind);
         }
-        with_count(self.kind, |count| {
-            *count -= 1;
-            if *count == 0 {
-                ipc::close_idle_of(self.kind);
-                self.kind.backend().cleanup();
-            }
-        });
     }
 }
 
@@ -215,6 +209,33 @@ impl Drop for HostRegistration<'_> {
             && let Err(error) = self.driver.kind().backend().unregister_host(self.memory)
         {
             log::warn!("{error}");
+        }
+    }
+}
+
+/// A range of a peer's memory, mapped here. It cannot be freed, exported or shared again.
+///
+/// Dropping it closes it. The driver's mapping may stay in a bounded cache: see
+/// [`set_ipc_limits`](super::set_ipc_limits).
+#[derive(Debug)]
+pub struct PeerMapping {
+    range: Span,
+    /// Where the whole allocation is mapped.
+    base: usize,
+    driver: Driver,
+}
+
+impl PeerMapping {
+    /// The range that the peer shared.
+    pub fn ptr(&self) -> PeerPtr<'_> {
+        PeerPtr::new(self.range)
+    }
+}
+
+impl Drop for PeerMapping {
+    fn drop(&mut self) {
+        if !self.driver.is_inherited() {
+            ipc::release(self.base);
         }
     }
 }

@@ -1,20 +1,18 @@
-//! The kinds of memory, their names, and the back end behind each.
+//! The kinds of memory, and their names.
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::OnceLock;
 
-use super::{Backend, backends};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
-const MAX_CUSTOM: usize = 64;
+pub(super) const MAX_CUSTOM: usize = 64;
 /// Where the numbers of users' kinds start, which leaves room for more of our own.
 const FIRST_CUSTOM: u32 = 64;
 const BUILT_IN: [Kind; 4] = [Kind::System, Kind::Cuda, Kind::Ze, Kind::Hip];
 
 /// Filled from the front, and never emptied.
-static CUSTOM: [OnceLock<&'static dyn Backend>; MAX_CUSTOM] =
-    [const { OnceLock::new() }; MAX_CUSTOM];
+static CUSTOM_NAMES: [OnceLock<&'static str>; MAX_CUSTOM] = [const { OnceLock::new() }; MAX_CUSTOM];
 
 /// A kind of memory. It prints and parses as `system`, `cuda`, `ze`, `hip`, or a user's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,43 +34,22 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CustomKind(u8);
 
-impl Kind {
-    /// Adds a kind for the rest of the process's life. There is room for 64.
-    pub fn add(backend: impl Backend) -> Result<Self> {
-        let name = backend.name();
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        if name.is_empty() || !name.bytes().all(plain) {
-            return Err(Error::invalid(format!("{name:?} cannot name a kind"))
-                .remedy("use letters, digits, - and _"));
-        }
-        let taken = || {
-            Error::new(
-                ErrorKind::InvalidInput,
-                libc::EEXIST,
-                format!("there is already a kind named {name:?}"),
-            )
-            .remedy("add each kind once, under its own name")
-        };
-        if name.parse::<Self>().is_ok() {
-            return Err(taken());
-        }
-        let backend: &'static dyn Backend = Box::leak(Box::new(backend));
-        for (index, slot) in CUSTOM.iter().enumerate() {
-            if slot.set(backend).is_ok() {
-                return Ok(Self::Custom(CustomKind(index as u8)));
-            }
-            // Another thread may have added the same name since the check above.
-            if slot.wait().name().eq_ignore_ascii_case(name) {
-                return Err(taken());
-            }
-        }
-        let cause = format!("a process can add at most {MAX_CUSTOM} kinds of memory");
-        Err(Error::new(ErrorKind::Limit, libc::ENOSPC, cause))
+impl CustomKind {
+    /// Makes a kind known, once it has its back end and all before it are known. It can be repeated.
+    pub(super) fn publish(index: usize, name: &'static str) -> Self {
+        CUSTOM_NAMES[index].get_or_init(|| name);
+        Self(index as u8)
     }
 
+    pub(super) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+impl Kind {
     /// Every kind, present on this machine or not: the built-in ones, then users' own.
     pub fn all() -> impl Iterator<Item = Self> {
-        let added = (0..MAX_CUSTOM).take_while(|&index| CUSTOM[index].get().is_some());
+        let added = (0..MAX_CUSTOM).take_while(|&index| CUSTOM_NAMES[index].get().is_some());
         BUILT_IN
             .into_iter()
             .chain(added.map(|index| Self::Custom(CustomKind(index as u8))))
@@ -80,16 +57,12 @@ impl Kind {
 
     /// The name that it prints as.
     pub fn name(self) -> &'static str {
-        self.backend().name()
-    }
-
-    pub(super) fn backend(self) -> &'static dyn Backend {
         match self {
-            Self::System => &backends::System,
-            Self::Cuda => &backends::Cuda,
-            Self::Ze => &backends::Ze,
-            Self::Hip => &backends::Hip,
-            Self::Custom(CustomKind(index)) => *CUSTOM[usize::from(index)].wait(),
+            Self::System => "system",
+            Self::Cuda => "cuda",
+            Self::Ze => "ze",
+            Self::Hip => "hip",
+            Self::Custom(custom) => CUSTOM_NAMES[custom.index()].wait(),
         }
     }
 

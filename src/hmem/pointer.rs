@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
 
-use super::classify::{locate, walk_chunks};
-use super::{AllocationInfo, Device, DmaBuf, Flags, IpcHandle, Kind};
-use crate::{Error, ErrorKind, Result};
+use super::info::AllocationInfo;
+use super::kind::{Device, Kind};
+use crate::{Error, Result};
 
 /// Some bytes, and whose they are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,53 +129,9 @@ impl<'a> From<&'a mut [u8]> for HostPtr<'a> {
 }
 
 impl<'a> DevicePtr<'a> {
-    /// Types memory that something else allocated, such as a tensor's. Host memory, a peer's
-    /// mapping, and a range that runs past its allocation are refused.
-    ///
-    /// # Safety
-    /// While the result lives, the allocation is not freed and no Rust reference covers any of it.
-    pub unsafe fn from_raw(addr: usize, len: usize) -> Result<Self> {
-        let (kind, first) = own_allocation(addr)?;
-        walk_chunks(kind, first, addr, len, |_| ())?;
-        Ok(Self::new(Span {
-            addr,
-            len,
-            ..Span::of(kind, &first)
-        }))
-    }
-
-    /// The base of the allocation that holds the first byte, and that byte's offset in it.
-    pub fn base(&self) -> Result<(BasePtr<'a>, usize)> {
-        self.refuse_empty()?;
-        let (kind, allocation) = own_allocation(self.addr())?;
-        let offset = self.addr() - allocation.base;
-        Ok((BasePtr::new(kind, &allocation), offset))
-    }
-
-    /// Its base's IPC handle, carrying this range's offset and length. The peer's process is given
-    /// access to the whole allocation.
-    pub fn share(&self) -> Result<IpcHandle> {
-        let (base, offset) = self.base()?;
-        IpcHandle::new(base, offset, self.len())
-    }
-
-    /// Exports the range. System memory gives its memfd, which maps like a dma-buf but is not one.
-    pub fn export(&self) -> Result<DmaBuf> {
-        self.refuse_empty()?;
-        self.0.kind.backend().export(*self)
-    }
-
     /// The same bytes as host memory, if they are [`Kind::System`].
     pub fn as_host(&self) -> Option<HostPtr<'a>> {
         (self.0.kind == Kind::System).then(|| HostPtr::new(self.0))
-    }
-
-    /// An empty slice at an allocation's end has its neighbour's address.
-    fn refuse_empty(&self) -> Result<()> {
-        match self.is_empty() {
-            true => Err(Error::invalid("an empty range belongs to no allocation")),
-            false => Ok(()),
-        }
     }
 }
 
@@ -203,28 +159,50 @@ impl<'a> BasePtr<'a> {
     pub fn ptr(&self) -> DevicePtr<'a> {
         self.whole
     }
-
-    /// A handle by which other processes on this machine open the allocation.
-    pub fn ipc_handle(&self) -> Result<IpcHandle> {
-        IpcHandle::new(*self, 0, self.whole.len())
-    }
 }
 
-fn own_allocation(addr: usize) -> Result<(Kind, AllocationInfo)> {
-    let on_host = |kind, flags: Flags| kind != Kind::System && flags.contains(Flags::HOST_PINNED);
-    match locate(addr)? {
-        Some((_, info)) if info.flags.contains(Flags::PEER) => Err(Error::new(
-            ErrorKind::InvalidInput,
-            libc::EPERM,
-            format!("{addr:#x} is in a mapping opened from a peer"),
-        )
-        .remedy("only the process that owns memory can free, export or share it")),
-        Some((kind, info)) if !on_host(kind, info.flags) => Ok((kind, info)),
-        _ => Err(Error::new(
-            ErrorKind::BadMemory,
-            libc::EFAULT,
-            format!("{addr:#x} is in no device's allocation: it is host memory, or was freed"),
-        )
-        .remedy("to share or export host memory, allocate it from the system kind")),
+/// One side of a copy, as a [`Backend`](super::Backend) sees it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Place<'a> {
+    /// Host memory. As the source of a copy it may be read-only.
+    Host(HostPtr<'a>),
+    /// The process's own memory of the back end's kind.
+    Device(DevicePtr<'a>),
+    /// A peer's memory of the back end's kind.
+    Peer(PeerPtr<'a>),
+}
+
+impl Place<'_> {
+    /// The address of the first byte.
+    pub fn addr(&self) -> usize {
+        self.span().addr
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.span().len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub(super) fn span(&self) -> Span {
+        match self {
+            Self::Host(host) => host.0,
+            Self::Device(device) => device.0,
+            Self::Peer(peer) => peer.0,
+        }
+    }
+
+    /// The same variant over `span`, but `Host` for system memory, whoever allocated it.
+    pub(super) fn with(&self, span: Span) -> Self {
+        match self {
+            Self::Device(_) if span.kind != Kind::System => Self::Device(DevicePtr::new(span)),
+            Self::Peer(_) if span.kind != Kind::System => Self::Peer(PeerPtr::new(span)),
+            _ => Self::Host(HostPtr::new(span)),
+        }
     }
 }

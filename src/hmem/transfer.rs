@@ -1,57 +1,11 @@
 //! Copying and filling, wherever the bytes are.
 
-use super::pointer::Span;
-use super::{DevicePtr, HostPtr, Kind, PeerPtr};
+use super::kind::Kind;
+use super::pointer::{DevicePtr, HostPtr, PeerPtr, Place, Span};
 use crate::{Error, Result};
 
 /// The most host memory that a copy between two vendors' devices borrows.
 const STAGE_BYTES: usize = 4 << 20;
-
-/// One side of a copy, as a [`Backend`](super::Backend) sees it.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Place<'a> {
-    /// Host memory. As the source of a copy it may be read-only.
-    Host(HostPtr<'a>),
-    /// The process's own memory of the back end's kind.
-    Device(DevicePtr<'a>),
-    /// A peer's memory of the back end's kind.
-    Peer(PeerPtr<'a>),
-}
-
-impl Place<'_> {
-    /// The address of the first byte.
-    pub fn addr(&self) -> usize {
-        self.span().addr
-    }
-
-    /// The length in bytes.
-    pub fn len(&self) -> usize {
-        self.span().len
-    }
-
-    /// Whether the length is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    fn span(&self) -> Span {
-        match self {
-            Self::Host(host) => host.0,
-            Self::Device(device) => device.0,
-            Self::Peer(peer) => peer.0,
-        }
-    }
-
-    /// To a GPU, system memory is host memory, whoever allocated it.
-    fn with(&self, span: Span) -> Self {
-        match self {
-            Self::Device(_) if span.kind != Kind::System => Self::Device(DevicePtr::new(span)),
-            Self::Peer(_) if span.kind != Kind::System => Self::Peer(PeerPtr::new(span)),
-            _ => Self::Host(HostPtr::new(span)),
-        }
-    }
-}
 
 mod sealed {
     /// Keeps the [`Place`](super::Place) of a shared slice from callers, who could write to it.
@@ -114,6 +68,9 @@ impl<'a, T: AsMut<[u8]> + ?Sized> Destination<'a> for &'a mut T {}
 /// bytes have arrived. The two must be of one length, and must not overlap.
 ///
 /// It does not wait for kernels on the caller's own streams: synchronise those first.
+///
+/// Other threads, NICs and peers may use the same memory meanwhile. Each byte is then some value
+/// that was written to it, and nothing orders one byte against another.
 pub fn copy<'t, 'f>(to: impl Destination<'t>, from: impl Source<'f>) -> Result<()> {
     let (to, from) = (to.locate().0, from.locate().0);
     let (target, origin) = (to.span(), from.span());
@@ -151,7 +108,7 @@ fn stage(to: Place<'_>, from: Place<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Sets every byte, like `memset`, and waits until it is done.
+/// Sets every byte, like `memset`, and waits until it is done. It may race, as [`copy`] may.
 pub fn fill<'t>(to: impl Destination<'t>, byte: u8) -> Result<()> {
     let to = to.locate().0;
     let span = to.span();

@@ -48,7 +48,7 @@ impl Bytes {
                     .remedy("check the address and the length"),
             );
         }
-        let info = hmem::classify(addr)?;
+        let info = hmem::classify_for_transfer(addr)?;
         let is_plain = match info.kind {
             Kind::System => info.allocation.is_none() || info.flags.contains(Flags::PEER),
             _ => info.flags.contains(Flags::HOST_PINNED),

@@ -9,8 +9,10 @@
 mod application;
 mod c_abi;
 mod cache;
+mod callbacks;
 mod harness;
 mod ipc;
+mod loader_lock;
 mod loading;
 mod nic;
 mod operations;

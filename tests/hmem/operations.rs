@@ -259,3 +259,18 @@ fn threads_share_a_driver() {
         });
     });
 }
+
+#[test]
+fn racing_fills_and_copies_only_mix_the_writers_bytes() {
+    let buffer = Driver::open(Kind::System).unwrap().allocate(0, MIB);
+    let (buffer, twos) = (buffer.unwrap(), vec![2_u8; MIB]);
+    let shared = buffer.ptr();
+    hmem::fill(shared, 1).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| (0..50).for_each(|_| hmem::fill(shared, 1).unwrap()));
+        scope.spawn(|| (0..50).for_each(|_| hmem::copy(shared, &twos).unwrap()));
+        for _ in 0..10 {
+            assert!(read(shared, MIB).iter().all(|byte| matches!(byte, 1 | 2)));
+        }
+    });
+}

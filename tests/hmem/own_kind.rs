@@ -24,6 +24,11 @@ impl Toy {
     }
 }
 
+/// The CPU reaches this kind's memory.
+fn on_host(place: Place<'_>) -> HostPtr<'_> {
+    unsafe { HostPtr::from_raw(place.addr() as *mut u8, place.len()) }
+}
+
 unsafe impl Backend for Toy {
     fn name(&self) -> &'static str {
         "toy"
@@ -80,13 +85,11 @@ unsafe impl Backend for Toy {
     }
 
     fn copy(&self, _: u32, to: Place<'_>, from: Place<'_>) -> Result<()> {
-        unsafe { std::ptr::copy(from.addr() as *const u8, to.addr() as *mut u8, to.len()) };
-        Ok(())
+        copy(on_host(to), on_host(from))
     }
 
     fn fill(&self, _: u32, to: Place<'_>, byte: u8) -> Result<()> {
-        unsafe { (to.addr() as *mut u8).write_bytes(byte, to.len()) };
-        Ok(())
+        fill(on_host(to), byte)
     }
 
     fn export(&self, range: DevicePtr<'_>) -> Result<DmaBuf> {
@@ -96,6 +99,11 @@ unsafe impl Backend for Toy {
             .try_clone()
             .unwrap();
         Ok(DmaBuf::new(file.into(), offset as u64))
+    }
+
+    /// A back end may call back in, also while the cache of mappings is at work.
+    fn ipc_is_live(&self, _: &[u8]) -> bool {
+        classify(0).is_ok()
     }
 
     fn ipc_handle_len(&self) -> Option<usize> {
@@ -110,11 +118,13 @@ unsafe impl Backend for Toy {
     }
 
     unsafe fn open_ipc(&self, _: u32, handle: &[u8], _: usize) -> Result<usize> {
+        ipc_stats();
         let path = str::from_utf8(handle).unwrap().trim();
         self.map(File::options().read(true).write(true).open(path).unwrap())
     }
 
     unsafe fn close_ipc(&self, mapping: PeerPtr<'_>) -> Result<()> {
+        ipc_stats();
         self.0.lock().unwrap().remove(&mapping.addr()).unwrap();
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use super::{HELD, not_initialised, raw_driver};
+use super::{HANDLES, not_initialised, raw_driver};
 use crate::capi::boundary::{call, null, output, text};
 use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, Device, Distance, Driver, Kind};
@@ -73,7 +73,8 @@ pub struct pinfold_near_nic {
 pub extern "C" fn pinfold_hmem_init(kind: u32) -> c_int {
     call(|| {
         let driver = Driver::open(Kind::from_raw(kind)?)?;
-        HELD.lock()
+        HANDLES
+            .lock()
             .drivers
             .entry(driver.kind())
             .or_default()
@@ -88,7 +89,7 @@ pub extern "C" fn pinfold_hmem_init(kind: u32) -> c_int {
 pub extern "C" fn pinfold_hmem_cleanup(kind: u32) -> c_int {
     call(|| {
         let kind = Kind::from_raw(kind)?;
-        let driver = HELD.lock().drivers.get_mut(&kind).and_then(Vec::pop);
+        let driver = HANDLES.lock().drivers.get_mut(&kind).and_then(Vec::pop);
         driver.map(drop).ok_or_else(|| not_initialised(kind))
     })
 }

@@ -5,7 +5,7 @@ use std::ptr::with_exposed_provenance_mut as pointer;
 use std::sync::Arc;
 
 use super::memory::base_at;
-use super::{HELD, driver, raw_driver};
+use super::{HANDLES, driver, raw_driver};
 use crate::capi::boundary::{call, input, output};
 use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, DevicePtr, IpcHandle, PeerMapping};
@@ -38,8 +38,8 @@ unsafe impl Growable for pinfold_ipc_counters {}
 
 /// The open mapping that holds the whole of a range.
 pub(super) fn mapping_over(addr: usize, len: usize) -> Result<Arc<PeerMapping>> {
-    let held = HELD.lock();
-    let mut below = held
+    let handles = HANDLES.lock();
+    let mut below = handles
         .mappings
         .range(..=addr)
         .rev()
@@ -127,8 +127,8 @@ pub unsafe extern "C" fn pinfold_ipc_open(
         let start = mapping.ptr().addr();
         addr.write(pointer(start));
         len.write(mapping.ptr().len());
-        let mut held = HELD.lock();
-        let open = held.mappings.entry(start).or_default();
+        let mut handles = HANDLES.lock();
+        let open = handles.mappings.entry(start).or_default();
         open.push(mapping);
         // A close names only the address, so the longest range must be the last to go.
         open.sort_by_key(|mapping| std::cmp::Reverse(mapping.ptr().len()));
@@ -140,13 +140,13 @@ pub unsafe extern "C" fn pinfold_ipc_open(
 #[unsafe(no_mangle)]
 pub extern "C" fn pinfold_ipc_close(addr: *mut c_void) -> c_int {
     call(|| {
-        let mut held = HELD.lock();
-        let mut open = held.mappings.remove(&addr.addr()).unwrap_or_default();
+        let mut handles = HANDLES.lock();
+        let mut open = handles.mappings.remove(&addr.addr()).unwrap_or_default();
         let closed = open.pop();
         if !open.is_empty() {
-            held.mappings.insert(addr.addr(), open);
+            handles.mappings.insert(addr.addr(), open);
         }
-        drop(held);
+        drop(handles);
         closed.map(drop).ok_or_else(|| {
             Error::invalid(format!("no open mapping starts at {addr:p}"))
                 .remedy("pass what pinfold_ipc_open gave, once for each open")

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
 use std::ptr::with_exposed_provenance_mut as pointer;
 
-use super::{HELD, Registered, ipc, raw_driver};
+use super::{HANDLES, Registered, ipc, raw_driver};
 use crate::capi::boundary::{call, null, output};
 use crate::capi::domain::pinfold_domain;
 use crate::capi::lease::{lend, pinfold_lease};
@@ -86,7 +86,7 @@ unsafe fn with_place(
         return Err(null(name));
     }
     let start = addr.expose_provenance();
-    let found = hmem::classify(start)?;
+    let found = hmem::classify_for_transfer(start)?;
     if found.flags.contains(Flags::PEER) {
         let mapping = ipc::mapping_over(start, len)?;
         let offset = start - mapping.ptr().addr();
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn pinfold_hmem_alloc(
         let allocation = raw_driver(kind)?.allocate(device, len)?;
         let addr = allocation.ptr().addr();
         // One that is still listed here was freed behind our back, and must not be freed again.
-        std::mem::forget(HELD.lock().allocations.insert(addr, allocation));
+        std::mem::forget(HANDLES.lock().allocations.insert(addr, allocation));
         base.write(pointer(addr));
         Ok(())
     })
@@ -132,7 +132,7 @@ pub unsafe extern "C" fn pinfold_hmem_free(base: *mut c_void) -> c_int {
         }
         // SAFETY: the result is only compared.
         let found = unsafe { base_at(base.addr(), "free the base") }?;
-        let allocation = HELD.lock().allocations.remove(&base.addr());
+        let allocation = HANDLES.lock().allocations.remove(&base.addr());
         match allocation {
             Some(allocation) if allocation.base().same_as(&found) => allocation.free(),
             other => {
@@ -210,13 +210,13 @@ pub unsafe extern "C" fn pinfold_hmem_host_register(
             return Err(Error::invalid(cause));
         }
         let key = (driver.kind(), addr.addr());
-        if HELD.lock().registrations.contains_key(&key) {
+        if HANDLES.lock().registrations.contains_key(&key) {
             let cause = format!("{addr:p} is registered already");
             return Err(Error::new(crate::ErrorKind::Busy, libc::EBUSY, cause));
         }
         // SAFETY: the header's contract.
         let registration = unsafe { driver.register_host(HostPtr::from_raw(addr.cast(), len)) }?;
-        let _raced = HELD
+        let _raced = HANDLES
             .lock()
             .registrations
             .insert(key, Registered(registration));
@@ -229,7 +229,7 @@ pub unsafe extern "C" fn pinfold_hmem_host_register(
 pub extern "C" fn pinfold_hmem_host_unregister(kind: u32, addr: *mut c_void) -> c_int {
     call(|| {
         let kind = Kind::from_raw(kind)?;
-        let registration = HELD.lock().registrations.remove(&(kind, addr.addr()));
+        let registration = HANDLES.lock().registrations.remove(&(kind, addr.addr()));
         let unknown = || Error::invalid(format!("no {kind} registration starts at {addr:p}"));
         registration.map(drop).ok_or_else(unknown)
     })

@@ -12,10 +12,10 @@ use crate::sys::fork::PerProcess;
 use crate::{Error, Result};
 
 /// What C callers hold. Take a thing out before dropping it, since that calls a driver.
-static HELD: PerProcess<Mutex<Held>> = PerProcess::new();
+static HANDLES: PerProcess<Mutex<Handles>> = PerProcess::new();
 
 #[derive(Default)]
-struct Held {
+struct Handles {
     /// One for each `pinfold_hmem_init`.
     drivers: HashMap<Kind, Vec<Driver>>,
     allocations: HashMap<usize, Allocation>,
@@ -30,8 +30,8 @@ struct Registered(#[expect(dead_code, reason = "held for its drop")] HostRegistr
 unsafe impl Send for Registered {}
 
 fn driver(kind: Kind) -> Result<Driver> {
-    let held = HELD.lock();
-    let driver = held.drivers.get(&kind).and_then(|open| open.last());
+    let handles = HANDLES.lock();
+    let driver = handles.drivers.get(&kind).and_then(|open| open.last());
     driver.cloned().ok_or_else(|| not_initialised(kind))
 }
 

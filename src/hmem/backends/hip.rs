@@ -71,7 +71,7 @@ impl Api {
     /// HIP may load it as late as its own initialisation.
     fn hsa(&self) -> Option<&Hsa> {
         self.hsa.get().or_else(|| {
-            let library = Lib::Hsa.is_loaded().then(|| Lib::Hsa.open_loaded())??;
+            let library = Lib::Hsa.open_loaded()?;
             // SAFETY: the types are those of HSA's headers, and `Hsa` keeps the library.
             let hsa = unsafe {
                 Hsa {
@@ -126,10 +126,10 @@ impl Api {
 
     /// What a `hipMemoryType` means. HIP 6 put "unregistered" first, and moved the rest.
     fn flags(&self, found: &sys::hipPointerAttribute_t) -> Option<Flags> {
-        let major = self.major.get_or_init(|| {
+        let major = self.major.get().unwrap_or_else(|| {
             let mut version = 0;
             let _ = call!(self, hipRuntimeGetVersion(&mut version));
-            version / 10_000_000
+            self.major.get_or_init(|| version / 10_000_000)
         });
         match (*major >= 6, found.memoryType) {
             (true, 0) => None,
@@ -143,6 +143,12 @@ impl Api {
 }
 
 pub(in crate::hmem) struct Hip;
+
+impl Hip {
+    pub fn is_started() -> bool {
+        DRIVER.is_started()
+    }
+}
 
 // SAFETY: it reports what the runtime says, and waits for each copy and fill.
 unsafe impl Backend for Hip {

@@ -1,9 +1,12 @@
-//! The built-in kinds.
+//! The back ends: the built-in kinds', and the wrapper of a user's.
 
 mod cuda;
+mod custom;
 mod hip;
+mod peer_file;
+mod shared_bytes;
 mod system;
 mod vendor;
 mod ze;
 
-pub(super) use {cuda::Cuda, hip::Hip, system::System, ze::Ze};
+pub(super) use {cuda::Cuda, custom::Custom, hip::Hip, system::System, ze::Ze};

@@ -11,7 +11,8 @@ use std::sync::atomic::{Ordering, fence};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use crate::hmem::ipc::peer_file::PeerFile;
+use super::peer_file::PeerFile;
+use super::shared_bytes;
 use crate::hmem::{
     AllocationInfo, Backend, BasePtr, DeviceInfo, DevicePtr, DmaBuf, Flags, PeerPtr, Place,
 };
@@ -100,13 +101,13 @@ unsafe impl Backend for System {
 
     fn copy(&self, _device: u32, to: Place<'_>, from: Place<'_>) -> Result<()> {
         // SAFETY: both are host memory of this length, and `to` is writable.
-        unsafe { libc::memmove(pointer(to.addr()), pointer(from.addr()), to.len()) };
+        unsafe { shared_bytes::copy(pointer(to.addr()), pointer(from.addr()), to.len()) };
         Ok(())
     }
 
     fn fill(&self, _device: u32, to: Place<'_>, byte: u8) -> Result<()> {
         // SAFETY: it is writable host memory of this length.
-        unsafe { libc::memset(pointer(to.addr()), byte.into(), to.len()) };
+        unsafe { shared_bytes::fill(pointer(to.addr()), byte, to.len()) };
         Ok(())
     }
 

@@ -66,6 +66,16 @@ impl<A> Vendor<A> {
         active
     }
 
+    /// Whether it was found initialised, after which no call here needs the dynamic loader.
+    pub fn is_started(&self) -> bool {
+        self.started.get().is_some()
+    }
+
+    /// The calls of a library that is bound, initialised or not.
+    pub fn bound(&self) -> Option<&A> {
+        self.api.get()?.as_ref().ok()
+    }
+
     /// The calls of an initialised library.
     pub fn api(&self) -> Result<&A> {
         match (self.started.get(), self.api.get()) {
@@ -81,7 +91,7 @@ impl<A> Vendor<A> {
 
     fn loaded(&self) -> Option<&Result<A>> {
         self.api.get().or_else(|| {
-            let library = self.lib.is_loaded().then(|| self.lib.open_loaded())??;
+            let library = self.lib.open_loaded()?;
             Some(self.adopt(library))
         })
     }
@@ -93,12 +103,12 @@ impl<A> Vendor<A> {
 
     fn mark_started(&self) {
         if self.started.set(Generation::now()).is_ok() {
-            exit::watch();
+            exit::install_handler();
         }
     }
 }
 
-pub(super) fn load(sonames: &[&str]) -> Result<Library> {
+fn load(sonames: &[&str]) -> Result<Library> {
     // SAFETY: a vendor's library is fit to be loaded on any thread.
     let open = |name: &&str| unsafe { Library::open(Some(*name), RTLD_NOW | libc::RTLD_NODELETE) };
     let mut reasons = Vec::new();
@@ -134,7 +144,7 @@ pub(super) fn unavailable(why: impl Display) -> Error {
     Error::new(ErrorKind::Unavailable, libc::ENODEV, cause)
 }
 
-/// Whatever stops a library from initialising, it means the same to a caller.
+/// Turns any failure to initialise a library into "not available".
 pub(super) fn not_started(error: Error) -> Error {
     let text = error.to_string();
     unavailable(text.split_once(':').map_or(&*text, |(cause, _errno)| cause))

@@ -1,9 +1,9 @@
 //! Sharing memory between processes on one machine.
 
+mod cache;
 mod handle;
-mod mappings;
-pub(super) mod peer_file;
+mod table;
 
+pub use cache::{IpcStats, close_idle_mappings, ipc_stats, set_ipc_limits};
+pub(super) use cache::{acquire, close_idle_of, opened_at, release};
 pub use handle::IpcHandle;
-pub use mappings::{IpcStats, PeerMapping, close_idle_mappings, ipc_stats, set_ipc_limits};
-pub(super) use mappings::{close_idle_of, open, opened_at};

@@ -1,41 +1,84 @@
 //! Keeps the library's own thread out of a driver that `exit` is tearing down.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+/// A call takes microseconds, unless it waits for a driver's lock that the exiting thread holds.
+const LONGEST_WAIT: Duration = Duration::from_millis(200);
+
 static EXITING: AtomicBool = AtomicBool::new(false);
-static INSIDE: AtomicUsize = AtomicUsize::new(0);
+static CALLS: AtomicUsize = AtomicUsize::new(0);
+/// The process that initialised a driver. A forked child inherits `CALLS`, but not their threads.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static OWN_CALLS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Call it after a driver is initialised, so that the handler runs before the driver's own.
-pub(crate) fn watch() {
+pub(crate) fn install_handler() {
     extern "C" fn at_exit() {
         EXITING.store(true, SeqCst);
-        wait_for_zero(&INSIDE);
+        let start = Instant::now();
+        while must_wait() && start.elapsed() < LONGEST_WAIT {
+            std::thread::sleep(Duration::from_micros(50));
+        }
     }
-    // SAFETY: the handler touches only atomics.
+    PROCESS.store(std::process::id(), SeqCst);
+    // SAFETY: the handler takes no lock, and allocates nothing.
     unsafe { libc::atexit(at_exit) };
 }
 
-/// While it lives, `exit` waits.
-pub(crate) struct Running(());
-
-/// `None` once the process is exiting.
-pub(crate) fn hold_off() -> Option<Running> {
-    INSIDE.fetch_add(1, SeqCst);
-    let running = Running(());
-    (!EXITING.load(SeqCst)).then_some(running)
+fn must_wait() -> bool {
+    // A signal handler may exit from within a call, for which the other calls may be waiting.
+    CALLS.load(SeqCst) != 0 && OWN_CALLS.get() == 0 && PROCESS.load(SeqCst) == std::process::id()
 }
 
-impl Drop for Running {
-    fn drop(&mut self) {
-        INSIDE.fetch_sub(1, SeqCst);
+/// A call into a driver. While it lives, `exit` waits.
+pub(crate) struct DriverCall(());
+
+impl DriverCall {
+    /// `None` once the process is exiting.
+    pub(crate) fn begin() -> Option<Self> {
+        OWN_CALLS.set(OWN_CALLS.get() + 1);
+        CALLS.fetch_add(1, SeqCst);
+        let call = Self(());
+        (!EXITING.load(SeqCst)).then_some(call)
     }
 }
 
-/// Gives up in the end, since the thread that is counted may be the caller, or stuck.
-pub(super) fn wait_for_zero(count: &AtomicUsize) {
-    let start = Instant::now();
-    while count.load(SeqCst) != 0 && start.elapsed() < Duration::from_secs(1) {
-        std::thread::sleep(Duration::from_micros(50));
+impl Drop for DriverCall {
+    fn drop(&mut self) {
+        CALLS.fetch_sub(1, SeqCst);
+        OWN_CALLS.set(OWN_CALLS.get() - 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::wait::{WaitStatus, waitpid};
+    use nix::unistd::{ForkResult, fork};
+
+    use super::*;
+
+    #[test]
+    fn exit_waits_only_for_another_threads_call_in_this_process() {
+        PROCESS.store(std::process::id(), SeqCst);
+        let _call = DriverCall::begin().unwrap();
+        assert!(!must_wait());
+        let other = std::thread::spawn(|| {
+            assert!(must_wait());
+            // SAFETY: the child reads only atomics, and exits.
+            match unsafe { fork() }.unwrap() {
+                // SAFETY: it has no preconditions.
+                ForkResult::Child => unsafe { libc::_exit(must_wait().into()) },
+                ForkResult::Parent { child } => waitpid(child, None),
+            }
+        });
+        assert!(matches!(
+            other.join().unwrap(),
+            Ok(WaitStatus::Exited(_, 0))
+        ));
     }
 }

@@ -1,13 +1,16 @@
-//! Which vendors' libraries the process has loaded, found without loading any.
+//! Which vendors' libraries the process has loaded, found without the dynamic loader's locks.
 
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::RwLock;
 
 use libloading::os::unix::{Library, RTLD_NOW};
 
-use super::loader_lock::without_forks;
+use super::link_map::Snapshot;
+use crate::callback::assert_no_lock_held;
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::{read_lock, write_lock};
+use crate::{Error, ErrorKind, Result};
 
 /// A library that shows a GPU may be in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,28 +32,57 @@ const STEMS: [(Lib, &str); 5] = [
     (Lib::Hsa, "libhsa-runtime64"),
 ];
 
-/// The loader's count of libraries ever added, above a byte with one bit for each [`Lib`].
-static SEEN: AtomicU64 = AtomicU64::new(0);
+/// The last walk of the loader's list, and what it found.
+static LAST: PerProcess<RwLock<Option<(Snapshot, Loaded)>>> = PerProcess::new();
 
-/// Whether any is loaded. Unless a library was loaded since the last call, it looks at only one.
-pub(crate) fn any() -> bool {
-    present() != 0
+/// A set of libraries, with one bit for each [`Lib`].
+#[derive(Clone, Copy)]
+pub(crate) struct Loaded(u8);
+
+impl Loaded {
+    /// It walks the loader's list only if that has changed. `None` if it would have to walk each time.
+    pub(crate) fn if_quick() -> Option<Self> {
+        if let Some((snapshot, loaded)) = &*read_lock(LAST.get())
+            && snapshot.is_current()?
+        {
+            return Some(*loaded);
+        }
+        Self::walk()
+    }
+
+    pub(crate) fn now() -> Result<Self> {
+        Self::if_quick().or_else(Self::walk).ok_or_else(|| {
+            let cause = "cannot read the list of loaded libraries, to find a GPU's driver";
+            Error::new(ErrorKind::System, libc::EIO, cause)
+                .remedy("allow process_vm_writev, or raise ulimit -n")
+        })
+    }
+
+    pub(crate) fn has(self, lib: Lib) -> bool {
+        self.0 & (1 << lib as u8) != 0
+    }
+
+    fn walk() -> Option<Self> {
+        let (snapshot, paths) = Snapshot::take()?;
+        let libs = paths.iter().filter_map(|path| Lib::at(path));
+        let loaded = Self(libs.fold(0, |bits, lib| bits | 1 << lib as u8));
+        *write_lock(LAST.get()) = Some((snapshot, loaded));
+        Some(loaded)
+    }
 }
 
 impl Lib {
-    pub(crate) fn is_loaded(self) -> bool {
-        present() & (1 << self as u8) != 0
-    }
-
-    /// The process's own copy, wherever it came from, such as a Python wheel.
+    /// The process's own copy, wherever it came from, such as a Python wheel. If there is one, this
+    /// waits for the loader's lock.
     pub(crate) fn open_loaded(self) -> Option<Library> {
-        let mut found = None;
-        each_library(|_, path| {
-            found = (Self::at(path) == Some(self)).then(|| PathBuf::from(OsStr::from_bytes(path)));
-            found.is_none()
-        });
+        assert_no_lock_held();
+        if Loaded::if_quick().is_some_and(|loaded| !loaded.has(self)) {
+            return None;
+        }
+        let (_, paths) = Snapshot::take()?;
+        let path = paths.iter().find(|path| Self::at(path) == Some(self))?;
         // SAFETY: the library is loaded already, so none of its code runs.
-        unsafe { Library::open(Some(found?), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()
+        unsafe { Library::open(Some(OsStr::from_bytes(path)), RTLD_NOW | libc::RTLD_NOLOAD) }.ok()
     }
 
     /// Matches any version, and the hash that wheels put after a library's name.
@@ -65,43 +97,6 @@ impl Lib {
             rest.starts_with(b".so").then_some(lib)
         })
     }
-}
-
-fn present() -> u8 {
-    let seen = SEEN.load(Ordering::Relaxed);
-    let mut now = 0;
-    each_library(|added, path| {
-        if added == seen >> 8 {
-            now = seen;
-            return false;
-        }
-        now |= added << 8 | Lib::at(path).map_or(0, |lib| 1 << lib as u8);
-        true
-    });
-    if now != seen {
-        SEEN.store(now, Ordering::Relaxed);
-    }
-    now as u8
-}
-
-/// Calls `visit` with the count of libraries ever added, and each path, while it returns true.
-fn each_library<F: FnMut(u64, &[u8]) -> bool>(mut visit: F) {
-    unsafe extern "C" fn step<F: FnMut(u64, &[u8]) -> bool>(
-        info: *mut libc::dl_phdr_info,
-        _size: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid record, and the pointer given below.
-        let (info, visit) = unsafe { (&*info, &mut *visit.cast::<F>()) };
-        let path = match info.dlpi_name.is_null() {
-            true => c"",
-            // SAFETY: the name is a C string for as long as the library is loaded.
-            false => unsafe { CStr::from_ptr(info.dlpi_name) },
-        };
-        c_int::from(!visit(info.dlpi_adds, path.to_bytes()))
-    }
-    // SAFETY: `step` takes the pointer for what it is, and only during the call.
-    without_forks(|| unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) });
 }
 
 #[cfg(test)]

@@ -3,8 +3,9 @@
 pub(crate) mod exit;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod hip;
+pub(crate) mod host_memory;
+mod link_map;
 pub(crate) mod loaded;
-mod loader_lock;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 pub(crate) mod ze;
 

@@ -10,7 +10,7 @@ use cudarc::driver::sys::{
     self as cu, CUcontext, CUdevice_attribute, CUdeviceptr, CUpointer_attribute as Attribute,
 };
 
-use self::api::{Current, DRIVER, call};
+use self::api::{Current, DRIVER, call, status};
 use super::vendor::{failed, not_started};
 use crate::hmem::backend::lacks;
 use crate::hmem::{
@@ -61,12 +61,10 @@ impl Pointer {
             (&raw mut found.len).cast(),
         ];
         let (count, names, values) = (names.len() as _, names.as_mut_ptr(), values.as_mut_ptr());
-        // SAFETY: each value has its attribute's type.
-        match unsafe { cu::cuPointerGetAttributes(count, names, values, addr as _) } {
+        // Each value has its attribute's type.
+        match status!(cuPointerGetAttributes(count, names, values, addr as _)) {
             // Host memory is still acquired while the process exits.
-            cu::CUresult::CUDA_ERROR_DEINITIALIZED
-            | cu::CUresult::CUDA_ERROR_NOT_INITIALIZED
-            | cu::CUresult::CUDA_ERROR_INVALID_VALUE => found.memory_type = 0,
+            api::DEINITIALIZED | api::NOT_INITIALIZED | api::INVALID_VALUE => found.memory_type = 0,
             status => api::check("cuPointerGetAttributes", status)?,
         }
         Ok(found)
@@ -95,6 +93,12 @@ fn attribute(device: u32, name: CUdevice_attribute) -> Result<c_int> {
 
 pub(in crate::hmem) struct Cuda;
 
+impl Cuda {
+    pub fn is_started() -> bool {
+        DRIVER.is_started()
+    }
+}
+
 // SAFETY: it reports what the driver says, and waits for each copy and fill.
 unsafe impl Backend for Cuda {
     fn name(&self) -> &'static str {
@@ -110,8 +114,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn is_active(&self) -> bool {
-        // SAFETY: the symbol is there. Before `cuInit` the call fails, and does nothing else.
-        DRIVER.is_active(|_| unsafe { cu::cuDeviceGetCount(&mut 0) } == cu::CUresult::CUDA_SUCCESS)
+        // Before `cuInit` the call fails, and does nothing else.
+        DRIVER.is_active(|_| status!(cuDeviceGetCount(&mut 0)) == api::SUCCESS)
     }
 
     fn device_count(&self) -> Result<u32> {
@@ -178,9 +182,9 @@ unsafe impl Backend for Cuda {
         DRIVER.api().ok()?;
         let (mut name, mut id) = (Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, 0_u64);
         let mut value = (&raw mut id).cast();
-        // SAFETY: the attribute is 64 bits wide. An unknown address leaves it zero.
-        let status = unsafe { cu::cuPointerGetAttributes(1, &mut name, &mut value, addr as _) };
-        (status == cu::CUresult::CUDA_SUCCESS && id != 0).then_some(id)
+        // The attribute is 64 bits wide. An unknown address leaves it zero.
+        let status = status!(cuPointerGetAttributes(1, &mut name, &mut value, addr as _));
+        (status == api::SUCCESS && id != 0).then_some(id)
     }
 
     fn copy(&self, _device: u32, to: Place<'_>, from: Place<'_>) -> Result<()> {

@@ -81,20 +81,30 @@ pub(super) struct Gpu {
     pub handle: ze_device_handle_t,
     pub tiles: Vec<ze_device_handle_t>,
     pub properties: ze_device_properties_t,
-    /// Null until the first copy. Only one thread at a time may use a list.
-    commands: Mutex<ze_command_list_handle_t>,
+    /// Only one thread at a time may use a list, so each copy takes one out.
+    idle_lists: Mutex<Vec<ze_command_list_handle_t>>,
 }
 
-// SAFETY: any thread may use these handles, and the command lists are behind locks.
+// SAFETY: any thread may use these handles, and a command list has one user at a time.
 unsafe impl Send for Session {}
 // SAFETY: likewise.
 unsafe impl Sync for Session {}
 
+static SESSION: OnceLock<Result<Session>> = OnceLock::new();
+
 impl Session {
+    pub fn is_open() -> bool {
+        SESSION.get().is_some()
+    }
+
     pub fn get() -> Result<&'static Self> {
-        static SESSION: OnceLock<Result<Session>> = OnceLock::new();
         let api = LOADER.api()?;
-        let session = SESSION.get_or_init(|| Self::open(api));
+        let session = SESSION.get().unwrap_or_else(|| {
+            // `zeInit` loads drivers, so it runs outside the cell. A thread that loses the race
+            // leaves one empty context behind.
+            let opened = Self::open(api);
+            SESSION.get_or_init(|| opened)
+        });
         session.as_ref().map_err(Error::clone)
     }
 
@@ -112,13 +122,11 @@ impl Session {
                 if properties.type_ == ZE_DEVICE_TYPE_GPU {
                     let tiles =
                         |n: &mut u32, out| call!(api, zeDeviceGetSubDevices(handle, n, out));
-                    let (tiles, commands) =
-                        (list(ptr::null_mut(), tiles)?, Mutex::new(ptr::null_mut()));
                     gpus.push(Gpu {
                         handle,
-                        tiles,
+                        tiles: list(ptr::null_mut(), tiles)?,
                         properties,
-                        commands,
+                        idle_lists: Mutex::default(),
                     });
                 }
             }
@@ -137,31 +145,32 @@ impl Session {
         Err(unavailable("Level Zero found no GPU"))
     }
 
-    /// Gives `append` the device's list, on which a command is done when it has been appended.
+    /// Gives `append` a list of the device's, on which a command is done when it has been appended.
     pub fn run(
         &self,
         device: u32,
         append: impl FnOnce(ze_command_list_handle_t) -> Result<()>,
     ) -> Result<()> {
         let gpu = &self.gpus[device as usize];
-        let mut commands = lock(&gpu.commands);
+        let mut commands = lock(&gpu.idle_lists).pop().unwrap_or(ptr::null_mut());
         if commands.is_null() {
             let wanted = typed!(ze_command_queue_desc_t, ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
                 mode: ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS);
             call!(
                 self.api,
-                zeCommandListCreateImmediate(self.context, gpu.handle, &wanted, &mut *commands)
+                zeCommandListCreateImmediate(self.context, gpu.handle, &wanted, &mut commands)
             )?;
         }
-        append(*commands)
+        let result = append(commands);
+        lock(&gpu.idle_lists).push(commands);
+        result
     }
 
     pub fn destroy_lists(&self) {
         for gpu in &self.gpus {
-            let mut commands = lock(&gpu.commands);
-            if !commands.is_null() {
-                let _ = call!(self.api, zeCommandListDestroy(*commands));
-                *commands = ptr::null_mut();
+            let lists = std::mem::take(&mut *lock(&gpu.idle_lists));
+            for commands in lists {
+                let _ = call!(self.api, zeCommandListDestroy(commands));
             }
         }
     }

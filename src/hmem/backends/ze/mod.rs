@@ -11,13 +11,13 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, with_exposed_provenance_mut as pointer};
 
 use self::api::{LOADER, Session, call, check, list, typed};
+use super::peer_file::PeerFile;
 use super::vendor::{measure, not_started, one_chunk_only};
 use crate::hmem::backend::lacks;
-use crate::hmem::ipc::peer_file::PeerFile;
 use crate::hmem::{
     AllocationInfo, Backend, BasePtr, DeviceInfo, DevicePtr, DmaBuf, Flags, HostPtr, PeerPtr, Place,
 };
-use crate::sys::gpu::loaded::Lib;
+use crate::sys::gpu::loaded::{Lib, Loaded};
 use crate::sys::gpu::ze::*;
 use crate::sys::text::from_field;
 use crate::{Error, Result};
@@ -90,6 +90,12 @@ fn duplicate(fd: BorrowedFd<'_>) -> Result<std::os::fd::OwnedFd> {
 
 pub(in crate::hmem) struct Ze;
 
+impl Ze {
+    pub fn is_started() -> bool {
+        Session::is_open()
+    }
+}
+
 // SAFETY: it reports what the driver says, and its command lists are synchronous.
 unsafe impl Backend for Ze {
     fn name(&self) -> &'static str {
@@ -112,7 +118,8 @@ unsafe impl Backend for Ze {
             let mut count = 0;
             // SAFETY: before `zeInit` the call fails, and does nothing else.
             let status = unsafe { api.zeDriverGet(&mut count, ptr::null_mut()) };
-            (status == ZE_RESULT_SUCCESS && count > 0) || Lib::ZeIntelGpu.is_loaded()
+            (status == ZE_RESULT_SUCCESS && count > 0)
+                || Loaded::now().is_ok_and(|loaded| loaded.has(Lib::ZeIntelGpu))
         };
         LOADER.is_active(probe) && Session::get().is_ok()
     }
@@ -276,7 +283,12 @@ unsafe impl Backend for Ze {
     }
 
     fn export(&self, range: DevicePtr<'_>) -> Result<DmaBuf> {
-        let (base, offset) = range.base()?;
+        let freed = || Error::invalid(format!("{:#x} is in no ze allocation", range.addr()));
+        let allocation = self.query(range.addr())?.ok_or_else(freed)?;
+        let (base, offset) = (
+            BasePtr::new(range.device().kind, &allocation),
+            range.addr() - allocation.base,
+        );
         if offset + range.len() > base.ptr().len() {
             return Err(one_chunk_only("ze"));
         }

@@ -5,10 +5,11 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 
-use crate::{Error, ErrorKind, Result};
+use crate::hmem::backend::gone;
+use crate::{Error, Result};
 
 /// The inode tells the file from a later one with the same pid and number.
-pub(in crate::hmem) struct PeerFile {
+pub(super) struct PeerFile {
     pid: u64,
     fd: u64,
     inode: [u64; 2],
@@ -86,12 +87,6 @@ impl PeerFile {
             }),
         }
     }
-}
-
-pub(super) fn gone() -> Error {
-    let cause = "the IPC handle's memory was freed, or its owner has exited or is out of sight";
-    Error::new(ErrorKind::Stale, libc::ESTALE, cause)
-        .remedy("get a new handle, from a process on this machine and in this pid namespace")
 }
 
 fn duplicate(pid: libc::pid_t, fd: RawFd) -> io::Result<OwnedFd> {
