@@ -166,8 +166,10 @@ class Crate:
             return
         members, generics = self.items(block["items"]), self.show(block["generics"])
         if not block["trait"]:
-            for fact in self.members(path, members):
-                yield f"{fact} in impl{generics} {self.show(block['for'])}" if generics else fact
+            # A block that is generic over lifetimes alone applies to every use of the type.
+            is_general = all("lifetime" in one["kind"] for one in block["generics"]["params"])
+            where = "" if is_general else f" in impl{generics} {self.show(block['for'])}"
+            yield from (fact + where for fact in self.members(path, members))
         elif not (trait := self.show(block["trait"])).endswith(UNSTABLE_TRAITS):
             head = f"impl {trait} for {self.show(block['for'])} {generics}".strip()
             yield head
