@@ -61,7 +61,7 @@ pub fn calling_back(domain: &Domain, team: &Team) -> impl FnOnce() + 'static {
     }
 }
 
-/// A kind of memory whose copies run the hook.
+/// A kind of memory whose copies run the hook. It is managed, so that no NIC registers it.
 #[derive(Default)]
 struct Hooked(Mutex<BTreeMap<usize, MmapRaw>>);
 
@@ -112,7 +112,7 @@ unsafe impl Backend for Hooked {
         Ok(nearest
             .filter(|&(base, map)| addr < base + map.len())
             .map(|(&base, map)| {
-                AllocationInfo::new(0, base, map.len(), base as u64, Flags::empty())
+                AllocationInfo::new(0, base, map.len(), base as u64, Flags::MANAGED)
             }))
     }
 
