@@ -73,11 +73,10 @@ impl Snapshot {
         let mut now = [Record::default(); MOST_COMPARED];
         let now = now.get_mut(..self.records.len())?;
         match self.addresses[..] {
-            // SAFETY: the first record is the loader's or the program's, and is never freed.
             [only] => {
-                now[0] = unsafe { &*pointer::<[AtomicUsize; 5]>(only) }
-                    .each_ref()
-                    .map(|word| word.load(Relaxed).to_ne_bytes())
+                // SAFETY: the first record is the loader's or the program's, and is never freed.
+                let words = unsafe { &*pointer::<[AtomicUsize; 5]>(only) };
+                now[0] = (words.each_ref()).map(|word| word.load(Relaxed).to_ne_bytes());
             }
             _ if read(&self.addresses, now.as_flattened_mut().as_flattened_mut()).is_some() => {}
             _ => return Some(false),
