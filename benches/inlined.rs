@@ -22,7 +22,7 @@ extern "C" fn hot_loop(count: usize) {
     let requests = black_box([&BUFFER[..]; 256]);
     for _ in 0..count / requests.len() {
         for request in &requests {
-            let lease = domain.acquire_slice(nic, *request).unwrap();
+            let lease = domain.acquire_slice(nic, request).unwrap();
             black_box(lease.keys().lkey);
         }
     }

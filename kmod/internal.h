@@ -99,6 +99,7 @@ void pinfold_status_ack(struct pinfold_status *status);
 int pinfold_pages_describe(struct pinfold_pages *pages, u64 addr, u64 len, bool writable);
 int pinfold_pages_pin(struct pinfold_pages *pages);
 void pinfold_pages_unpin(struct pinfold_pages *pages);
+int pinfold_pages_huge_shift(const struct pinfold_pages *pages);
 bool pinfold_pages_contain(const struct pinfold_pages *pages, u64 addr, u64 len);
 int pinfold_pages_compare(const struct pinfold_pages *pages, unsigned long first,
 			  unsigned long count, bool may_fault);

@@ -45,7 +45,7 @@ static int ioctl_info(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 
 static int ioctl_pin(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 {
-	if (cmd->pin.flags & ~PINFOLD_PIN_WRITE || cmd->pin.reserved)
+	if (cmd->pin.flags & ~(PINFOLD_PIN_WRITE | PINFOLD_PIN_REPORT_HUGE) || cmd->pin.reserved)
 		return -EOPNOTSUPP;
 	if (cmd->pin.region >= PINFOLD_STATUS_WORDS)
 		return -EINVAL;

@@ -127,6 +127,20 @@ void pinfold_pages_unpin(struct pinfold_pages *pages)
 	pages->array = NULL;
 }
 
+/* Zero unless some of the pinned pages come from a hugetlb pool. */
+int pinfold_pages_huge_shift(const struct pinfold_pages *pages)
+{
+	unsigned long i;
+
+	for (i = 0; i < pages->count + PIN_BATCH - 1; i += PIN_BATCH) {
+		struct page *page = pages->array[min(i, pages->count - 1)];
+
+		if (PageHuge(page))
+			return PAGE_SHIFT + compound_order(compound_head(page));
+	}
+	return 0;
+}
+
 /* Returns -ESTALE unless these pinned pages are mapped, with the rights they were pinned for. */
 int pinfold_pages_compare(const struct pinfold_pages *pages, unsigned long first,
 			  unsigned long count, bool may_fault)

@@ -81,8 +81,8 @@ static int pin_until_quiet(struct pinfold_region *region)
 int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_pin *cmd)
 {
 	struct pinfold_region *region;
+	int err, huge_shift = 0;
 	u32 *word;
-	int err;
 
 	region = kzalloc(sizeof(*region), GFP_KERNEL_ACCOUNT);
 	if (!region)
@@ -117,6 +117,8 @@ int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_
 	err = pin_until_quiet(region);
 	if (err)
 		goto unwatch;
+	if (cmd->flags & PINFOLD_PIN_REPORT_HUGE)
+		huge_shift = pinfold_pages_huge_shift(&region->pages);
 
 	/* Together, so that whoever is woken by the word finds the region. */
 	xa_lock(&ctx->regions);
@@ -126,7 +128,7 @@ int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_
 	set_state(region, region->state);
 	spin_unlock(&ctx->status.lock);
 	xa_unlock(&ctx->regions);
-	return 0;
+	return huge_shift;
 
 unwatch:
 	mmu_interval_notifier_remove(&region->notifier);

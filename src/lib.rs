@@ -40,17 +40,21 @@ mod nic;
 pub mod rma;
 pub mod space;
 mod spelling;
+mod store;
 mod sys;
+mod telemetry;
 mod watch;
 mod wire;
 
 pub use descriptor::{Descriptor, DescriptorTable, RemoteAddress};
 pub use domain::rdma_devices;
-pub use domain::{Config, DeadKey, Domain, Lease, Nic, PreregisterOptions, Preregistered, Stats};
+pub use domain::{Config, Domain, PreregisterOptions, Preregistered};
 pub use domain::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};
 pub use error::{Error, ErrorKind, Result};
 pub use nic::verbs::{
     LinkLayer, NicInfo, NicOptions, OdpCapabilities, OdpOperations, PortInfo, Transport,
 };
 pub use nic::{Access, DmaBufRange, Keys, Registrar, Registration, Request};
+pub use store::{DeadKey, Lease, Nic};
+pub use telemetry::Stats;
 pub use watch::Watch;

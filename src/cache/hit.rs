@@ -1,62 +1,111 @@
-//! The hit path: no lock, no allocation, and no write outside the thread's own lane and slot.
+//! The hit path: no lock, no allocation, and no write outside the thread's own state and hazard.
 
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::Cache;
-use super::lane::Lane;
-use super::region::{Gate, Region, RegionId};
-use super::slot::Slot;
+use super::hazard::Hazard;
+use super::index::{Index, Tables};
+use super::per_thread::{EnteredBlocks, PerThread};
+use super::region::{HitMode, Region, RegionId};
+use super::thread_table::ThreadTable;
 use crate::Keys;
-use crate::sys::platform::{AtomicU32, fence};
+use crate::sys::platform::{self, AtomicBool, AtomicU32, AtomicUsize, fence};
 
 /// What a caller asks for. Any values are allowed; wrong ones find nothing.
 #[derive(Clone, Copy)]
-pub(crate) struct Wanted {
+pub(crate) struct Query {
     pub(crate) nic: u32,
     pub(crate) addr: usize,
     pub(crate) len: usize,
     pub(crate) rights: u32,
 }
 
-/// A view of the region that a slot keeps alive.
-pub(crate) struct Hold<'a, T> {
-    slot: &'static Slot,
+/// What a hit needs to know of a region, beyond the cache's own record.
+pub(crate) trait Payload {
+    /// Its keys for a NIC other than its first.
+    fn other_keys(&self, nic: u32) -> Option<Keys>;
+}
+
+/// The questions that a hit may have for a region's watch. Neither may wait.
+pub(crate) trait Probe<T>: Copy {
+    /// Whether a region whose every hit must ask is still valid.
+    fn is_valid(self, region: RegionRef<'_, T>) -> bool;
+
+    /// Whether a region's status word is set only for the sake of other regions.
+    fn is_unaffected(self, region: RegionRef<'_, T>) -> bool;
+}
+
+/// Lets only those regions be hit that need no question.
+#[derive(Clone, Copy)]
+struct NoProbe;
+
+impl<T> Probe<T> for NoProbe {
+    #[inline(always)]
+    fn is_valid(self, _: RegionRef<'_, T>) -> bool {
+        false
+    }
+
+    #[inline(always)]
+    fn is_unaffected(self, _: RegionRef<'_, T>) -> bool {
+        false
+    }
+}
+
+/// Skips the regions that need a probe, unless its flag is set.
+#[derive(Clone, Copy)]
+struct ProbeIf<P>(bool, P);
+
+impl<T, P: Probe<T>> Probe<T> for ProbeIf<P> {
+    #[inline(always)]
+    fn is_valid(self, region: RegionRef<'_, T>) -> bool {
+        self.0 && self.1.is_valid(region)
+    }
+
+    #[inline(always)]
+    fn is_unaffected(self, region: RegionRef<'_, T>) -> bool {
+        self.1.is_unaffected(region)
+    }
+}
+
+/// A view of the region that a hazard keeps alive.
+pub(crate) struct RegionRef<'a, T> {
+    hazard: &'static Hazard,
     region: &'a Region,
     payload: PhantomData<&'a T>,
 }
 
-impl<T> Clone for Hold<'_, T> {
+impl<T> Clone for RegionRef<'_, T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Hold<'_, T> {}
+impl<T> Copy for RegionRef<'_, T> {}
 
-impl<'a, T> Hold<'a, T> {
+impl<'a, T> RegionRef<'a, T> {
     /// None in a forked child.
     ///
     /// # Safety
-    /// A `Cache<T>` gave out this slot, and for `'a` it is not cleared nor the cache dropped.
+    /// A `Cache<T>` gave out this hazard, and for `'a` it is not cleared nor the cache dropped.
     #[inline]
-    pub(crate) unsafe fn of(slot: &'static Slot) -> Option<Self> {
+    pub(crate) unsafe fn of(hazard: &'static Hazard) -> Option<Self> {
         // SAFETY: the cache, which owns the region, is alive.
-        let region = unsafe { slot.region().as_ref() }?;
-        Some(Self::new(slot, region))
+        let region = unsafe { hazard.region().as_ref() }?;
+        Some(Self::new(hazard, region))
     }
 
-    fn new(slot: &'static Slot, region: &'a Region) -> Self {
+    fn new(hazard: &'static Hazard, region: &'a Region) -> Self {
         Self {
-            slot,
+            hazard,
             region,
             payload: PhantomData,
         }
     }
 
-    pub(crate) fn slot(self) -> &'static Slot {
-        self.slot
+    pub(crate) fn hazard(self) -> &'static Hazard {
+        self.hazard
     }
 
     pub(crate) fn id(self) -> RegionId {
@@ -73,26 +122,46 @@ impl<'a, T> Hold<'a, T> {
 
     /// The bytes that the lease was taken for.
     pub(crate) fn leased(self) -> Range<usize> {
-        let addr = self.slot.addr.load(Relaxed);
-        addr..addr + self.slot.len.load(Relaxed)
+        let addr = self.hazard.addr.load(Relaxed);
+        addr..addr + self.hazard.len.load(Relaxed)
     }
 
     #[inline(always)]
     pub(crate) fn payload(self) -> &'a T {
-        // SAFETY: the payload is a `T`, and is freed only when no slot holds the region.
+        // SAFETY: the payload is a `T`, and is freed only when no hazard holds the region.
         unsafe { &*self.region.payload.load(Relaxed).cast() }
     }
 
-    /// Whether new leases can get the region, provided that it passes its probe if it has one.
-    pub(crate) fn is_open(self) -> bool {
-        !self.region.is_in_doubt() && self.region.gate() != Gate::CLOSED
+    /// Whether a new lease on the same bytes would get the region now.
+    pub(crate) fn would_hit(self, probe: impl Probe<T>) -> bool {
+        self.open_mode(probe)
+            .is_some_and(|mode| !mode.is_probed() || self.passes(mode, probe))
     }
 
-    pub(crate) fn is_probed(self) -> bool {
-        self.region.gate().is_probed()
+    /// Its mode, unless its watch has news that may concern it.
+    #[inline(always)]
+    fn open_mode(self, probe: impl Probe<T>) -> Option<HitMode> {
+        if self.region.has_status() {
+            std::hint::cold_path();
+            // Only an open region is sure to have a payload.
+            if self.region.mode() == HitMode::CLOSED || !probe.is_unaffected(self) {
+                return None;
+            }
+        }
+        Some(self.region.mode())
     }
 
-    /// Makes hits back off while `word` is not zero. Only for a region that is being filled.
+    #[inline(always)]
+    fn passes(self, mode: HitMode, probe: impl Probe<T>) -> bool {
+        // A change that the probe no longer sees in flight has reached the status word or the mode.
+        mode != HitMode::CLOSED
+            && probe.is_valid(self)
+            && self
+                .open_mode(probe)
+                .is_some_and(|mode| mode != HitMode::CLOSED)
+    }
+
+    /// Makes hits back off while `word` is not zero. Only for a region that is being registered.
     ///
     /// # Safety
     /// The word must last as long as the cache.
@@ -102,151 +171,190 @@ impl<'a, T> Hold<'a, T> {
     }
 }
 
-impl<T: Payload> Hold<'_, T> {
-    /// The keys, if the marked region is open to this request.
+impl<T: Payload> RegionRef<'_, T> {
+    /// The keys, if the region is open to this query.
     #[inline(always)]
-    fn admit(self, wanted: Wanted, probe: impl Fn(Self) -> bool) -> Option<Keys> {
-        let region = self.region;
-        let gate = (!region.is_in_doubt()).then(|| region.gate())?;
-        if !region.covers(wanted.addr, wanted.len, wanted.rights) {
+    fn keys_for(self, query: Query, probe: impl Probe<T>) -> Option<Keys> {
+        let mode = self.open_mode(probe)?;
+        if !self.region.covers(query.addr, query.len, query.rights) {
             return None;
         }
-        if gate.is_plain_for(wanted.nic) {
-            return Some(region.keys());
+        if mode.is_direct_for(query.nic) {
+            return Some(self.region.keys());
         }
         std::hint::cold_path();
-        // An event that the probe no longer sees in flight has reached the status word or the gate.
-        if gate.is_probed() && !(gate != Gate::CLOSED && probe(self) && self.is_open()) {
+        if mode.is_probed() && !self.passes(mode, probe) {
             return None;
         }
-        match gate.is_probed() && gate.nic() == wanted.nic {
-            true => Some(region.keys()),
-            false => self.payload().other_keys(wanted.nic),
+        match mode.is_probed() && mode.nic() == query.nic {
+            true => Some(self.region.keys()),
+            false => self.payload().other_keys(query.nic),
         }
     }
 }
 
-/// What a hit needs to know of a region, beyond the cache's own record.
-pub(crate) trait Payload {
-    /// Its keys for a NIC other than its first.
-    fn other_keys(&self, nic: u32) -> Option<Keys>;
+/// Keys, and the hazard that keeps them alive.
+pub(crate) type Hit = (Keys, &'static Hazard);
+
+/// The part of a cache that hits use.
+#[repr(C)]
+pub(crate) struct Lookup<T> {
+    pub(super) threads: ThreadTable,
+    pub(super) index: Index,
+    /// Heavy fences are denied, so both sides use real ones.
+    pub(super) fenced: bool,
+    /// How many regions are pre-registered.
+    pub(super) preregistered: AtomicUsize,
+    pub(super) notices: Notices,
+    payload: PhantomData<T>,
 }
 
-type Hit = (Keys, &'static Slot);
+/// What hits now and then leave for the lock's next holder, apart from the lines that they read.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Notices {
+    pub(super) entered: EnteredBlocks,
+    /// A hazard was cleared, but is still in a refcount.
+    pub(super) stray_reference: AtomicBool,
+}
 
-impl<T: Payload> Cache<T> {
+impl<T> Lookup<T> {
+    pub(super) fn new(fenced: bool) -> io::Result<(Self, Tables)> {
+        let (index, tables) = Index::new()?;
+        let lookup = Self {
+            threads: ThreadTable::new()?,
+            index,
+            fenced,
+            preregistered: AtomicUsize::new(0),
+            notices: Notices::default(),
+            payload: PhantomData,
+        };
+        Ok((lookup, tables))
+    }
+
+    /// Whether a hit that backed off has left work that only the lock's holder can do.
+    pub(crate) fn has_stray_references(&self) -> bool {
+        self.notices.stray_reference.load(Relaxed)
+    }
+
+    /// Whether this thread has been given hazards.
+    pub(crate) fn knows_this_thread(&self) -> bool {
+        self.threads.get().is_some()
+    }
+
+    /// Counts a hit that was found under the lock.
+    pub(crate) fn count_hit(&self, region: RegionId) {
+        if let Some(thread) = self.threads.get() {
+            thread.count_hit(region);
+        }
+    }
+
+    pub(super) fn heavy_fence(&self) {
+        match self.fenced {
+            true => fence(SeqCst),
+            false => platform::heavy_fence(),
+        }
+    }
+}
+
+impl<T: Payload> Lookup<T> {
     /// The common hit, in a straight line. If it fails, [`Self::search`] may still succeed.
     #[inline(always)]
-    pub(crate) fn hit(&self, wanted: Wanted) -> Option<Hit> {
-        let lane = self.threads.quick_lane()?;
-        let slot = lane.free_slot(1)?;
-        let region = if slot.addr.load(Relaxed) == wanted.addr {
-            // SAFETY: the slot is from a lane of this cache.
-            unsafe { slot.last() }
+    pub(crate) fn hit(&self, query: Query) -> Option<Hit> {
+        let thread = self.threads.get_quickly()?;
+        let hazard = thread.free_hazard(1)?;
+        let region = if hazard.addr.load(Relaxed) == query.addr {
+            // SAFETY: the hazard is this cache's.
+            unsafe { hazard.last() }
         } else {
-            let region = self.index.hint(wanted.addr, lane.level.load(Relaxed))?;
-            slot.remember(wanted.addr, region);
+            let region = self.index.hint(query.addr, thread.level.load(Relaxed))?;
+            hazard.remember(query.addr, region);
             region
         };
-        self.attempt(lane, slot, region, wanted, false, |_| false)
+        self.attempt(thread, hazard, region, query, false, NoProbe)
     }
 
     /// Every other hit: any level, regions that need a probe, and real fences.
-    ///
-    /// `probe` says whether a region is still true.
     #[inline(always)]
-    pub(crate) fn search(
-        &self,
-        wanted: Wanted,
-        probe: impl Fn(Hold<'_, T>) -> bool,
-    ) -> Option<Hit> {
-        let lane = self.threads.quick_lane().or_else(|| self.threads.lane())?;
-        let slot = lane.any_free_slot()?;
+    pub(crate) fn search(&self, query: Query, probe: impl Probe<T>) -> Option<Hit> {
+        let thread = self.threads.get_quickly().or_else(|| self.threads.get())?;
+        let hazard = thread.any_free_hazard(&self.notices.entered)?;
         // Taken apart, and rebuilt below, so that only the last resort needs it in memory.
-        let Wanted {
+        let Query {
             nic,
             addr,
             len,
             rights,
-        } = wanted;
+        } = query;
         // Pre-registered memory must hit with no system call, even if another region holds it too.
-        let any_promised = self.promised.load(Relaxed) != 0;
+        let probes_at_once = self.preregistered.load(Relaxed) == 0;
         for level in self.index.levels_for(len) {
             if let Some(region) = self.index.hint(addr, level)
                 && region.covers(addr, len, rights)
             {
-                lane.level.store(level, Relaxed);
-                slot.remember(addr, region);
-                let probe = |hold: Hold<'_, T>| !any_promised && probe(hold);
-                match self.attempt(lane, slot, region, wanted, self.fenced, probe) {
+                thread.level.store(level, Relaxed);
+                hazard.remember(addr, region);
+                let probe = ProbeIf(probes_at_once, probe);
+                match self.attempt(thread, hazard, region, query, self.fenced, probe) {
                     None => break,
                     hit => return hit,
                 }
             }
         }
-        let wanted = Wanted {
+        let query = Query {
             nic,
             addr,
             len,
             rights,
         };
-        let unprobed = any_promised.then(|| self.search_chains(lane, slot, wanted, &|_| false));
-        unprobed
-            .flatten()
-            .or_else(|| self.search_chains(lane, slot, wanted, &probe))
+        let in_chains = |probes| self.search_chains(thread, hazard, query, ProbeIf(probes, probe));
+        in_chains(probes_at_once).or_else(|| (!probes_at_once).then(|| in_chains(true))?)
     }
 
     #[inline(never)]
     fn search_chains(
         &self,
-        lane: &Lane,
-        slot: &'static Slot,
-        wanted: Wanted,
-        probe: &dyn Fn(Hold<'_, T>) -> bool,
+        thread: &PerThread,
+        hazard: &'static Hazard,
+        query: Query,
+        probe: impl Probe<T>,
     ) -> Option<Hit> {
         let attempt = |region: &Region| {
-            if !region.covers(wanted.addr, wanted.len, wanted.rights) {
+            if !region.covers(query.addr, query.len, query.rights) {
                 return ControlFlow::Continue(());
             }
-            slot.remember(wanted.addr, region);
-            let hit = self.attempt(lane, slot, region, wanted, self.fenced, probe);
+            hazard.remember(query.addr, region);
+            let hit = self.attempt(thread, hazard, region, query, self.fenced, probe);
             hit.map_or(ControlFlow::Continue(()), ControlFlow::Break)
         };
-        let mut levels = self.index.levels_for(wanted.len);
-        levels.find_map(|level| self.index.near(wanted.addr, level, attempt).break_value())
+        let mut levels = self.index.levels_for(query.len);
+        levels.find_map(|level| self.index.near(query.addr, level, attempt).break_value())
     }
 
-    /// Marks a free slot with a region that may be anything, and keeps it so if the region serves.
+    /// Points a free hazard at a region that may be anything, and leaves it so if the region serves.
     #[inline(always)]
     fn attempt(
         &self,
-        lane: &Lane,
-        slot: &'static Slot,
+        thread: &PerThread,
+        hazard: &'static Hazard,
         region: &Region,
-        wanted: Wanted,
+        query: Query,
         fenced: bool,
-        probe: impl Fn(Hold<'_, T>) -> bool,
+        probe: impl Probe<T>,
     ) -> Option<Hit> {
-        slot.len.store(wanted.len, Relaxed);
-        slot.mark(region);
+        hazard.len.store(query.len, Relaxed);
+        hazard.set(region);
         if fenced {
             fence(SeqCst);
         }
-        if let Some(keys) = Hold::new(slot, region).admit(wanted, probe) {
-            lane.count_hit(region.id());
-            return Some((keys, slot));
+        if let Some(keys) = RegionRef::new(hazard, region).keys_for(query, probe) {
+            thread.count_hit(region.id());
+            return Some((keys, hazard));
         }
         std::hint::cold_path();
-        if slot.clear() && (!fenced || slot.must_settle()) {
-            self.cold.unsettled.store(true, Relaxed);
+        if hazard.clear() && (!fenced || hazard.still_has_reference()) {
+            self.notices.stray_reference.store(true, Relaxed);
         }
         None
-    }
-
-    /// Counts a hit that was found under the lock.
-    pub(crate) fn count_hit(&self, region: RegionId) {
-        if let Some(lane) = self.threads.lane() {
-            lane.count_hit(region);
-        }
     }
 }

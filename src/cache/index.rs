@@ -13,7 +13,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{io, iter, ptr};
 
-use super::region::Region;
+use super::region::{HitMode, Region, overlap};
 use crate::sys::platform::{AtomicPtr, AtomicU64, AtomicUsize, FEWEST_HINTS, FIRST_BUCKETS, Table};
 
 pub(super) const MIN_LEVEL: u32 = 8;
@@ -161,29 +161,24 @@ impl Index {
         ControlFlow::Continue(())
     }
 
+    fn units(range: &Range<usize>, level: u32) -> Range<usize> {
+        unit_of(range.start, level).saturating_sub(1)..unit_of(range.end - 1, level) + 1
+    }
+
+    /// How many buckets [`Self::overlapping`] would read.
+    pub(super) fn buckets_under(&self, range: &Range<usize>) -> usize {
+        self.levels_for(0)
+            .map(|level| Self::units(range, level).len())
+            .sum()
+    }
+
     /// Visits, once each, the regions that overlap `range`, which is not empty.
-    pub(super) fn overlapping<'a>(
-        &'a self,
-        tables: &Tables,
-        range: &Range<usize>,
-        mut visit: impl FnMut(&'a Region),
-    ) {
-        let overlaps = |other: &Range<usize>| other.start < range.end && range.start < other.end;
-        let units = |level| {
-            unit_of(range.start, level).saturating_sub(1)..unit_of(range.end - 1, level) + 1
-        };
-        let probes: usize = self.levels_for(0).map(|level| units(level).len()).sum();
-        if probes > tables.buckets {
-            let all = self.all(tables.buckets);
-            return all
-                .filter(|region| overlaps(&region.range()))
-                .for_each(visit);
-        }
+    pub(super) fn overlapping(&self, range: &Range<usize>, mut visit: impl FnMut(&Region)) {
         for level in self.levels_for(0) {
-            for unit in units(level) {
+            for unit in Self::units(range, level) {
                 for region in self.chain(self.bucket(level, unit)) {
                     let own = region.range();
-                    if overlaps(&own)
+                    if overlap(&own, range)
                         && level_of(own.len()) == level
                         && unit_of(own.start, level) == unit
                     {
@@ -192,10 +187,6 @@ impl Index {
                 }
             }
         }
-    }
-
-    fn all(&self, buckets: usize) -> impl Iterator<Item = &Region> {
-        (0..buckets).flat_map(|bucket| self.chain(&self.chains.pair(bucket)[0]))
     }
 
     /// Makes room for one more region.
@@ -209,21 +200,25 @@ impl Index {
     fn resize(&self, tables: &mut Tables, buckets: usize) -> io::Result<()> {
         let hints = Table::dense(FEWEST_HINTS.max(buckets * HINTS_PER_BUCKET) + 1)?;
         let chains = Table::dense(buckets + 1)?;
-        let regions: Vec<_> = self.all(tables.buckets).collect();
+        tables.all.try_reserve(1)?;
         self.hints.publish(&hints);
         self.chains.publish(&chains);
-        if let Some((hints, chains)) = tables.all.last() {
-            hints.discard();
-            chains.discard();
+        if let Some((old_hints, old_chains)) = tables.all.last() {
+            for bucket in old_chains.iter() {
+                let mut next = self.follow(bucket.load(Relaxed));
+                while let Some(region) = next {
+                    next = self.follow(region.next.load(Relaxed));
+                    self.link(region);
+                    if region.mode() != HitMode::CLOSED {
+                        self.add_hints(region);
+                    }
+                }
+            }
+            old_hints.discard();
+            old_chains.discard();
         }
         tables.all.push((hints, chains));
         tables.buckets = buckets;
-        for region in regions {
-            self.link(region);
-            if region.gate() != super::region::Gate::CLOSED {
-                self.add_hints(region);
-            }
-        }
         Ok(())
     }
 

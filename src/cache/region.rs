@@ -9,23 +9,27 @@ use crate::sys::platform::{AtomicI8, AtomicPtr, AtomicU32, AtomicU64, AtomicUsiz
 /// A region's number. Numbers are dense, and reused.
 pub(crate) type RegionId = u32;
 
-/// NIC numbers must fit in a gate.
+/// Ends a list of regions.
+pub(super) const NO_REGION: RegionId = RegionId::MAX;
+
+/// NIC numbers must fit in a [`HitMode`].
 pub(crate) const MAX_NICS: usize = 64;
 
-/// Who may hit a region. The values that a NIC's number can equal are those of the fastest path.
+/// How a region may be hit. A mode that equals a NIC's number needs no probe, so one comparison
+/// admits the fastest hit.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Gate(i8);
+pub(super) struct HitMode(i8);
 
-impl Gate {
+impl HitMode {
     pub(super) const CLOSED: Self = Self(-1);
 
-    /// Open, with the keys of `nic`. If `probed`, each hit must first ask whether it is still true.
+    /// Open, with the keys of `nic`. If `probed`, each hit must first ask whether it is still valid.
     pub(super) fn open(nic: u32, probed: bool) -> Self {
         Self(nic as i8 | if probed { i8::MIN } else { 0 })
     }
 
     #[inline(always)]
-    pub(super) fn is_plain_for(self, nic: u32) -> bool {
+    pub(super) fn is_direct_for(self, nic: u32) -> bool {
         i64::from(self.0) == i64::from(nic)
     }
 
@@ -38,8 +42,8 @@ impl Gate {
     }
 }
 
-/// Fields change only under the cache's lock, or by the thread that fills the region, and only
-/// while the gate is closed. `next` and the gate itself are the exceptions.
+/// Fields change only under the cache's lock, or by the thread that registers the region, and only
+/// while its mode is closed. `next` and the mode itself are the exceptions.
 #[derive(Default)]
 #[repr(C, align(64))]
 pub(super) struct Region {
@@ -47,12 +51,13 @@ pub(super) struct Region {
     rkey: AtomicU64,
     start: AtomicUsize,
     end: AtomicUsize,
-    /// A word that is not zero while the region is in doubt.
+    /// A word of its watch's, which is not zero while the region's memory may have changed.
     status: AtomicPtr<AtomicU32>,
     pub(super) payload: AtomicPtr<()>,
+    /// The next region in its bucket of the index or, once it is dead, in its list of garbage.
     pub(super) next: AtomicPtr<Region>,
     id: AtomicU32,
-    gate: AtomicI8,
+    mode: AtomicI8,
     /// The rights that it lacks. Sign extension adds every unknown flag.
     denied: AtomicI8,
 }
@@ -62,16 +67,16 @@ unsafe impl Blank for Region {}
 
 impl Region {
     /// A region that is in no index, and that nothing hits.
-    pub(super) fn nowhere() -> Box<Self> {
+    pub(super) fn placeholder() -> Box<Self> {
         let region = Box::<Self>::default();
-        region.reset(RegionId::MAX, &(0..0), 0);
+        region.reset(NO_REGION, &(0..0), 0);
         // SAFETY: the word is the region's own.
         unsafe { region.set_status(&region.id) };
         region
     }
 
     pub(super) fn reset(&self, id: RegionId, range: &Range<usize>, rights: u32) {
-        self.gate.store(Gate::CLOSED.0, Relaxed);
+        self.mode.store(HitMode::CLOSED.0, Relaxed);
         self.id.store(id, Relaxed);
         self.start.store(range.start, Relaxed);
         self.end.store(range.end, Relaxed);
@@ -90,18 +95,18 @@ impl Region {
         self.rkey.store(keys.rkey, Relaxed);
     }
 
-    pub(super) fn set_gate(&self, gate: Gate) {
-        self.gate.store(gate.0, Release);
+    pub(super) fn set_mode(&self, mode: HitMode) {
+        self.mode.store(mode.0, Release);
     }
 
     #[inline(always)]
-    pub(super) fn gate(&self) -> Gate {
-        Gate(self.gate.load(Acquire))
+    pub(super) fn mode(&self) -> HitMode {
+        HitMode(self.mode.load(Acquire))
     }
 
-    /// Ask this before the gate: whoever clears a status word closes the gates first.
+    /// Read this before the mode: whoever clears a status word closes the changed regions first.
     #[inline(always)]
-    pub(super) fn is_in_doubt(&self) -> bool {
+    pub(super) fn has_status(&self) -> bool {
         // SAFETY: the pointer is set before a region can be found, to a word that outlives it.
         let word = unsafe { &*self.status.load(Acquire) }.load(Relaxed);
         // The word may be in read-only memory, where only relaxed loads are defined.
@@ -139,4 +144,8 @@ impl Region {
     pub(super) fn rights(&self) -> u32 {
         !self.denied.load(Relaxed) as u32
     }
+}
+
+pub(super) fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start < other.end && other.start < one.end
 }

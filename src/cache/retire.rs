@@ -1,175 +1,199 @@
-//! Taking regions out of use, and finding out who still holds them.
+//! Taking regions out of use, and counting the leases that still have them.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{mem, ptr};
 
-use super::Locked;
-use super::ledger::Phase;
-use super::region::{Gate, RegionId};
-use super::slot::Slot;
+use super::hazard::Hazard;
+use super::locked::{Locked, Parts};
+use super::region::RegionId;
+use super::slab::State;
 
 impl<T> Locked<'_, T> {
-    /// Keeps a region, and its number, until `unpin`.
-    pub(crate) fn pin(&mut self, id: RegionId) {
-        if self.entry(id).holders == 0 && self.phase(id) == Phase::Live {
-            self.dequeue(id);
-        }
-        self.entry(id).holders += 1;
-    }
-
-    pub(crate) fn unpin(&mut self, id: RegionId) {
-        self.entry(id).holders -= 1;
-        match (self.entry(id).holders, self.phase(id)) {
-            (0, Phase::Live) => self.enqueue(id),
-            (0, _) => self.doom(id),
-            _ => {}
-        }
-    }
-
-    /// Counts a slot as a holder of the region that it points at.
-    pub(super) fn bill(&mut self, slot: &Slot, id: RegionId) {
-        self.pin(id);
-        self.forgive(slot);
-        slot.set_debt(Some(id));
-    }
-
-    pub(super) fn forgive(&mut self, slot: &Slot) {
-        if let Some(id) = slot.debt() {
-            slot.set_debt(None);
-            self.unpin(id);
-        }
-    }
-
-    /// Ends the debt of one of this cache's slots, if it has let go of that region.
-    pub(crate) fn settle(&mut self, slot: &Slot) {
-        if slot
-            .debt()
-            .is_some_and(|id| !ptr::eq(slot.region(), self.region(id)))
-        {
-            self.forgive(slot);
-        }
-    }
-
-    pub(crate) fn settle_all(&mut self) {
-        self.cache.cold.unsettled.swap(false, Relaxed);
-        // Pairs with the fence between a hit's clearing of its slot and its raising of the flag.
-        self.cache.heavy_fence();
-        self.each_slot(Self::settle);
-    }
-
-    fn each_slot(&mut self, mut visit: impl FnMut(&mut Self, &Slot)) {
-        let lanes = mem::take(&mut self.lanes);
-        for slot in lanes.iter().flat_map(|record| &record.slots) {
-            visit(self, slot);
-        }
-        self.lanes = lanes;
-    }
-
     /// Stops new leases from getting a region. Says whether they could before.
     pub(crate) fn retire(&mut self, id: RegionId) -> bool {
-        let was = self.phase(id);
+        let was = self.state(id);
+        let (
+            lookup,
+            Parts {
+                regions, unscanned, ..
+            },
+        ) = self.split();
         match was {
-            Phase::Live => {
-                self.pin(id);
-                self.region(id).set_gate(Gate::CLOSED);
-                self.unscanned.push(id);
+            State::Cached => {
+                regions.add_reference(id);
+                regions.close(id);
+                regions.set_retired(lookup, id);
+                unscanned.push(id);
             }
-            Phase::Filling => self.wake_waiters(),
-            Phase::Retired | Phase::Vacant => return false,
+            State::Registering => {
+                regions.set_retired(lookup, id);
+                regions.move_to_retired(&lookup.index, id);
+                self.wake_waiters();
+            }
+            State::Retired | State::Dead => {}
         }
-        self.entry(id).phase = Phase::Retired;
-        if mem::take(&mut self.entry(id).promised) {
-            self.cache.promised.fetch_sub(1, Relaxed);
-        }
-        was == Phase::Live
+        was == State::Cached
     }
 
     /// Retires a region because its memory has changed.
     pub(crate) fn retire_changed(&mut self, id: RegionId) {
-        self.invalidations += u64::from(self.retire(id));
+        self.split().1.invalidations += u64::from(self.retire(id));
     }
 
-    /// Retires the regions that overlap `range` and are `affected`, and remembers what changed.
-    pub(crate) fn invalidate(&mut self, range: &Range<usize>, affected: impl Fn(&T) -> bool) {
+    /// Retires the regions that overlap `range`. Those for which `has_changed` is true also
+    /// remember it for their leases; those for which it is `None` are left alone.
+    pub(crate) fn invalidate(
+        &mut self,
+        range: &Range<usize>,
+        has_changed: impl Fn(&T) -> Option<bool>,
+    ) {
         if range.is_empty() {
             return;
         }
-        for id in self.overlapping(range, None) {
-            if self.payload(id).is_some_and(&affected) {
-                self.retire_changed(id);
-                let changes = self.changes.entry(id).or_default();
-                if !changes
-                    .iter()
-                    .any(|old| old.start <= range.start && range.end <= old.end)
-                {
-                    changes.push(range.clone());
+        self.with_scratch(|cache, found| {
+            cache.indexed_in(&cache.lookup().index, range, |id| found.push(id));
+            cache.retired_in(range, |id| found.push(id));
+            for &id in found.iter() {
+                let Some(has_changed) = cache.payload(id).and_then(&has_changed) else {
+                    continue;
+                };
+                cache.retire_changed(id);
+                if has_changed {
+                    let (lookup, parts) = cache.split();
+                    parts.regions.note_change(&lookup.index, id, range);
                 }
             }
-        }
-    }
-
-    /// Whether an `invalidate` has named any of these bytes of a held region.
-    pub(crate) fn was_invalidated(&self, id: RegionId, bytes: &Range<usize>) -> bool {
-        let mut changes = self.changes.get(&id).into_iter().flatten();
-        changes.any(|change| change.start < bytes.end && bytes.start < change.end)
-    }
-
-    pub(super) fn overlapping(
-        &self,
-        range: &Range<usize>,
-        except: Option<RegionId>,
-    ) -> Vec<RegionId> {
-        let mut found = Vec::new();
-        self.cache.index.overlapping(&self.tables, range, |region| {
-            found.extend(Some(region.id()).filter(|&id| Some(id) != except));
         });
-        found
     }
 
-    /// Retires every region, or every one that is not pre-registered.
-    pub(crate) fn flush(&mut self, promised_too: bool) {
-        for id in 0..self.id_bound() {
-            if promised_too || self.phase(id) == Phase::Live && !self.is_promised(id) {
+    /// Retires the regions that are `wanted`.
+    pub(crate) fn retire_where(&mut self, wanted: impl Fn(&Self, RegionId) -> bool) {
+        for position in 0..self.ids().len() {
+            let id = self.ids()[position];
+            if wanted(self, id) {
                 self.retire(id);
             }
         }
     }
 
-    /// Dooms the retired regions that nobody holds; the others go at their last release.
-    pub(super) fn scan_retired(&mut self) {
-        if self.unscanned.is_empty() {
-            return;
-        }
-        let mut retired = mem::take(&mut self.unscanned);
-        self.bill_holders(&retired);
-        retired.drain(..).for_each(|id| self.unpin(id));
-        self.unscanned = retired;
+    /// Lends an empty list that has room for every region.
+    pub(super) fn with_scratch<R>(
+        &mut self,
+        work: impl FnOnce(&mut Self, &mut Vec<RegionId>) -> R,
+    ) -> R {
+        let mut list = mem::take(&mut self.split().1.scratch);
+        let result = work(self, &mut list);
+        list.clear();
+        self.split().1.scratch = list;
+        result
     }
 
-    /// Makes `holders` complete for regions that are pinned, and whose gates are closed.
-    pub(super) fn bill_holders(&mut self, regions: &[RegionId]) {
-        regions.iter().for_each(|&id| self.entry(id).sought = true);
-        if self.has_other_threads() {
-            self.cache.heavy_fence();
-        }
-        let mut billed = false;
-        self.each_slot(|locked, slot| {
-            // SAFETY: a slot of this cache points at one of its regions, or at nothing.
-            let Some(id) = unsafe { slot.region().as_ref() }.map(|region| region.id()) else {
-                return;
-            };
-            let entry = locked.entries.get(id as usize);
-            if entry.is_some_and(|entry| entry.sought) && slot.debt() != Some(id) {
-                locked.bill(slot, id);
-                billed = true;
-            }
+    /// Takes one of this cache's hazards out of the refcount of a region that it has let go of.
+    pub(super) fn uncount_if_released(&mut self, hazard: &Hazard) {
+        let (lookup, parts) = self.split();
+        parts.regions.uncount_if_released(&lookup.index, hazard);
+    }
+
+    /// Does that for the hits that backed off, which cannot take the lock.
+    pub(super) fn drop_stray_references(&mut self) {
+        let lookup = self.lookup();
+        lookup.notices.stray_reference.swap(false, Relaxed);
+        // Pairs with the fence between a hit's clearing of its hazard and its raising of the flag.
+        lookup.heavy_fence();
+        self.scan_hazards();
+    }
+
+    /// Does that for every hazard, however long ago it was set.
+    pub(super) fn drop_released_references(&mut self) {
+        let (
+            lookup,
+            Parts {
+                regions, holders, ..
+            },
+        ) = self.split();
+        lookup.heavy_fence();
+        holders
+            .all()
+            .for_each(|hazard| regions.uncount_if_released(&lookup.index, hazard));
+    }
+
+    /// Whether regions wait to be scanned for leases, or to be destroyed.
+    pub(crate) fn has_work_left(&self) -> bool {
+        !self.parts().unscanned.is_empty() || self.has_garbage()
+    }
+
+    fn scan_hazards(&mut self) {
+        let (
+            lookup,
+            Parts {
+                regions, holders, ..
+            },
+        ) = self.split();
+        holders.scan(&lookup.notices.entered, |hazard| {
+            regions.uncount_if_released(&lookup.index, hazard)
         });
-        if billed {
-            // A release that missed its new debt is visible after this.
-            self.cache.heavy_fence();
-            self.each_slot(Self::settle);
+    }
+
+    /// Whether another thread could be in the middle of a hit.
+    pub(super) fn has_other_threads(&self) -> bool {
+        self.parts().threads.len() > usize::from(self.lookup().knows_this_thread())
+    }
+
+    /// Kills the retired regions that no lease has; the others die at their last release.
+    pub(super) fn scan_retired(&mut self) {
+        if self.parts().unscanned.is_empty() {
+            return;
         }
-        regions.iter().for_each(|&id| self.entry(id).sought = false);
+        let mut retired = mem::take(&mut self.split().1.unscanned);
+        self.count_leases(&retired);
+        let (
+            lookup,
+            Parts {
+                regions, unscanned, ..
+            },
+        ) = self.split();
+        for id in retired.drain(..) {
+            if regions.refcount(id) > 1 {
+                regions.move_to_retired(&lookup.index, id);
+            }
+            regions.drop_reference(&lookup.index, id);
+        }
+        *unscanned = retired;
+    }
+
+    /// Puts every lease into the refcounts of regions that are closed, and have a reference.
+    pub(super) fn count_leases(&mut self, closed: &[RegionId]) {
+        if self.has_other_threads() {
+            self.lookup().heavy_fence();
+        }
+        self.scan_hazards();
+        let (
+            lookup,
+            Parts {
+                regions, holders, ..
+            },
+        ) = self.split();
+        let mut counted = false;
+        for &id in closed {
+            holders.retain(id, |hazard| {
+                let is_lease = ptr::eq(hazard.region(), regions.region(id));
+                if is_lease && hazard.reference() != Some(id) {
+                    regions.count_hazard(&lookup.index, hazard, id);
+                    counted = true;
+                }
+                is_lease
+            });
+        }
+        if counted {
+            // A release that did not see its new reference is visible after this.
+            lookup.heavy_fence();
+            for &id in closed {
+                holders.retain(id, |hazard| {
+                    regions.uncount_if_released(&lookup.index, hazard);
+                    true
+                });
+            }
+        }
     }
 }

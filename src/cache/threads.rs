@@ -1,88 +1,67 @@
-//! From a thread to its lane, without `thread_local!`.
+//! The threads that use a cache. When one exits, the next new one takes over its record.
 
 use std::io;
-use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lane::Lane;
-use crate::sys::platform::{AtomicPtr, AtomicUsize, Blank, THREADS, Table, thread_pointer};
+use super::per_thread::PerThread;
+use super::region::RegionId;
+use crate::sys::platform::Table;
 
-/// In a seat that a thread has left. A search goes on past it.
-const VACATED: usize = 1;
-
-#[derive(Default)]
-#[repr(C)]
-struct Seat {
-    thread: AtomicUsize,
-    lane: AtomicPtr<Lane>,
+struct Record {
+    state: Table<PerThread>,
+    /// How many of its hits eviction has taken into account.
+    hits_seen: u64,
 }
 
-// SAFETY: only atomics, whose defaults are zero.
-unsafe impl Blank for Seat {}
-
-/// Finds a thread's lane by its thread pointer. A fork wipes it, so nothing hits in a child.
-pub(super) struct Threads(Table<Seat>);
+#[derive(Default)]
+pub(super) struct Threads {
+    records: Vec<Record>,
+    /// The records that no thread has.
+    vacant: Vec<u32>,
+}
 
 impl Threads {
-    pub(super) fn new() -> io::Result<Self> {
-        Table::sparse(THREADS).map(Self)
+    /// State for a new thread. It stays vacant until [`Self::occupy`].
+    pub(super) fn vacancy(&mut self) -> io::Result<&PerThread> {
+        if self.vacant.is_empty() {
+            self.records.try_reserve(1)?;
+            self.vacant.try_reserve(self.records.len() + 1)?;
+            let (state, number) = (Table::<PerThread>::sparse(1)?, self.records.len() as u32);
+            state[0].number.store(number, Relaxed);
+            self.records.push(Record {
+                state,
+                hits_seen: 0,
+            });
+            self.vacant.push(number);
+        }
+        Ok(&self.records[self.vacant[self.vacant.len() - 1] as usize].state[0])
     }
 
-    #[inline(always)]
-    fn first_seat(thread: usize) -> usize {
-        ((thread as u32).wrapping_mul(0x9E37_79B1) >> (32 - THREADS.ilog2())) as usize
+    pub(super) fn occupy(&mut self) {
+        self.vacant.pop();
     }
 
-    fn seats(&self, thread: usize) -> impl Iterator<Item = &Seat> {
-        let first = Self::first_seat(thread);
-        (0..THREADS).map(move |step| &self.0[(first + step) % THREADS])
+    pub(super) fn vacate(&mut self, state: &PerThread) {
+        state.leave_block();
+        self.vacant.push(state.number.load(Relaxed));
     }
 
-    #[inline(always)]
-    fn lane_in<'a>(&'a self, seat: &'a Seat) -> &'a Lane {
-        // SAFETY: this thread seated itself, with a lane that lasts as long as the cache.
-        unsafe { NonNull::new_unchecked(seat.lane.load(Relaxed)).as_ref() }
+    /// How many threads could be in the middle of a hit.
+    pub(super) fn len(&self) -> usize {
+        self.records.len() - self.vacant.len()
     }
 
-    /// This thread's lane, if it got its first choice of seat and needs no real fences.
-    #[inline(always)]
-    pub(super) fn quick_lane(&self) -> Option<&Lane> {
-        let thread = thread_pointer();
-        // SAFETY: `first_seat` is below `THREADS`, the table's length.
-        let seat = unsafe { self.0.get_unchecked(Self::first_seat(thread)) };
-        (seat.thread.load(Relaxed) == thread).then(|| self.lane_in(seat))
+    pub(super) fn hits(&self) -> u64 {
+        self.records
+            .iter()
+            .map(|record| record.state[0].hits())
+            .sum()
     }
 
-    #[inline]
-    fn seat(&self) -> Option<&Seat> {
-        let thread = thread_pointer();
-        self.seats(thread)
-            .map(|seat| (seat, seat.thread.load(Relaxed)))
-            .take_while(|&(_, sitter)| sitter != 0)
-            .find_map(|(seat, sitter)| (sitter & !1 == thread).then_some(seat))
-    }
-
-    #[inline]
-    pub(super) fn lane(&self) -> Option<&Lane> {
-        self.seat().map(|seat| self.lane_in(seat))
-    }
-
-    /// Seats this thread, under the cache's lock. The lane must last as long as `self`.
-    pub(super) fn sit(&self, lane: &Lane, fenced: bool) -> io::Result<()> {
-        let thread = thread_pointer();
-        let seat = self
-            .seats(thread)
-            .find(|seat| seat.thread.load(Relaxed) <= VACATED);
-        let seat = seat.ok_or(io::Error::from_raw_os_error(libc::EUSERS))?;
-        seat.lane.store(ptr::from_ref(lane).cast_mut(), Relaxed);
-        // An odd value keeps the thread off the path that has no real fence.
-        seat.thread.store(thread | usize::from(fenced), Relaxed);
-        Ok(())
-    }
-
-    pub(super) fn leave(&self) {
-        if let Some(seat) = self.seat() {
-            seat.thread.store(VACATED, Relaxed);
+    /// Visits the regions of each thread's last hits, once for each hit.
+    pub(super) fn take_recent_hits(&mut self, mut visit: impl FnMut(RegionId)) {
+        for Record { state, hits_seen } in &mut self.records {
+            *hits_seen = state[0].hits_since(*hits_seen, &mut visit);
         }
     }
 }

@@ -1,30 +1,45 @@
 //! What every C function needs: checked arguments, panic catching, and the last error's text.
 
-use std::cell::RefCell;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
+use crate::sys::text::MallocText;
+use crate::sys::thread::{NoCancel, ThreadKey};
 use crate::{Error, ErrorKind, Nic, Result};
 
+/// The text of each thread's last error, from `malloc`.
+static LAST_ERROR: ThreadKey = ThreadKey::new(libc::free);
+
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    /// There was no memory for the text of this thread's last error.
+    static TEXT_IS_LOST: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The full text of this thread's last error: cause, errno and remedy. Empty if it had none.
 /// The library owns the string, which lasts until this thread's next failing call.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinfold_last_error() -> *const c_char {
-    LAST_ERROR
-        .try_with(|text| text.borrow().as_ptr())
-        .unwrap_or(c"".as_ptr())
+    match LAST_ERROR.get() {
+        _ if TEXT_IS_LOST.get() => c"pinfold has no memory for the error's text".as_ptr(),
+        text if text.is_null() => c"".as_ptr(),
+        text => text.cast(),
+    }
 }
 
-/// Runs the body of a C function, and gives 0 or a negative errno.
+/// Runs the body of a C function, which is no cancellation point, and gives 0 or a negative errno.
 #[inline]
 pub(super) fn call(body: impl FnOnce() -> Result<()>) -> c_int {
+    let _no_cancel = NoCancel::new();
+    call_quickly(body)
+}
+
+/// As [`call`], for a body that puts off cancellation itself when it leaves its fast path.
+#[inline]
+pub(super) fn call_quickly(body: impl FnOnce() -> Result<()>) -> c_int {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => 0,
         Ok(Err(error)) => fail(&error),
@@ -37,15 +52,25 @@ pub(super) fn call(body: impl FnOnce() -> Result<()>) -> c_int {
 
 #[cold]
 fn fail(error: &Error) -> c_int {
+    let _no_cancel = NoCancel::new();
     log::debug!("{error}");
-    let text = CString::new(error.to_string().replace('\0', "\\0")).unwrap_or_default();
-    let _ = LAST_ERROR.try_with(|last| last.replace(text));
+    let (old, new) = (LAST_ERROR.get(), MallocText::new(error));
+    // SAFETY: both texts are from `malloc`, and the key owns whichever it holds.
+    let is_kept = new.is_some_and(|new| unsafe {
+        let is_kept = LAST_ERROR.set(new.as_ptr().cast_mut().cast());
+        if is_kept {
+            std::mem::forget(new);
+            libc::free(old);
+        }
+        is_kept
+    });
+    TEXT_IS_LOST.set(!is_kept);
     -error.errno()
 }
 
 #[cold]
 pub(super) fn null(name: &str) -> Error {
-    Error::invalid(format!("the argument `{name}` is null")).remedy("pass a valid pointer")
+    Error::invalid(format_args!("the argument `{name}` is null")).remedy("pass a valid pointer")
 }
 
 /// # Safety

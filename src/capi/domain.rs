@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 
-use super::boundary::{call, null, open_file, output, text};
+use super::boundary::{call, call_quickly, null, open_file, output, text};
 use super::config::{PINFOLD_WATCH_DEFAULT, WATCHES, pinfold_config};
 use super::sized::read_optional;
 use crate::{Domain, NicOptions, Result};
@@ -140,8 +140,10 @@ pub unsafe extern "C" fn pinfold_invalidate_deferred(
     addr: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the header's contract.
-    call(|| unsafe { borrow(domain) }.map(|domain| domain.invalidate_deferred(addr.cast(), len)))
+    call_quickly(|| {
+        // SAFETY: the header's contract.
+        unsafe { borrow(domain) }.map(|domain| domain.invalidate_deferred(addr.cast(), len))
+    })
 }
 
 /// Drops a dma-buf from the cache, so that closing it frees it. Held leases keep working.

@@ -3,11 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::{mem, ptr};
 
-use super::boundary::{call, input, null, open_file, output};
+use super::boundary::{call, call_quickly, input, null, open_file, output};
 use super::domain::{borrow, pinfold_domain};
 use super::sized::{Growable, write_sized};
-use crate::cache::Wanted;
-use crate::domain::Inner;
+use crate::cache::Query;
+use crate::store::{self, Miss, Purpose, Store};
 use crate::{Access, Domain, Keys, Lease, Nic, Result};
 
 /// What a NIC may do with memory, beside reading it locally.
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn pinfold_acquire(
     access: u32,
     lease: *mut pinfold_lease,
 ) -> c_int {
-    let wanted = Wanted {
+    let query = Query {
         nic,
         addr: addr.expose_provenance(),
         len,
@@ -95,9 +95,9 @@ pub unsafe extern "C" fn pinfold_acquire(
     };
     // SAFETY: the header's contract. A hit cannot panic.
     unsafe {
-        if let Some(inner) = domain.cast::<Inner>().as_ref()
+        if let Some(store) = domain.cast::<Store>().as_ref()
             && !lease.is_null()
-            && let Some(hit) = inner.hit(wanted)
+            && let Some(hit) = store::hit(store, query)
         {
             lease.cast::<Lease>().write(hit);
             return 0;
@@ -117,18 +117,18 @@ unsafe extern "C" fn acquire_slowly(
     lease: *mut pinfold_lease,
 ) -> c_int {
     // SAFETY: the header's contract.
-    call(|| unsafe {
-        let inner = input(domain.cast::<Inner>(), "domain")?;
+    call_quickly(|| unsafe {
+        let store = input(domain.cast::<Store>(), "domain")?;
         let lease = output(lease.cast::<Lease>(), "lease")?;
-        let wanted = || Wanted {
+        let query = || Query {
             nic,
             addr: addr.expose_provenance(),
             len,
             rights: access,
         };
-        match inner.search(wanted()) {
+        match store::search(store, query()) {
             Some(hit) => lease.write(hit),
-            None => lease.write(inner.acquire_missing(wanted(), None)?),
+            None => lease.write(store::miss(store, Miss::new(query(), Purpose::Cache))?),
         };
         Ok(())
     })
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn pinfold_try_acquire(
 ) -> c_int {
     let mut missed = false;
     // SAFETY: the header's contract.
-    let status = call(|| unsafe {
+    let status = call_quickly(|| unsafe {
         let lease = output(lease.cast::<Lease>(), "lease")?;
         let hit = borrow(domain)?.try_acquire(
             Nic::new(nic),
@@ -219,7 +219,7 @@ pub unsafe extern "C" fn pinfold_lease_keys(
     keys: *mut pinfold_keys,
 ) -> c_int {
     // SAFETY: the header's contract.
-    call(|| unsafe {
+    call_quickly(|| unsafe {
         output(keys, "keys")?.write(
             input(lease.cast::<Lease>(), "lease")?
                 .keys_for(Nic::new(other_nic))?
@@ -257,7 +257,7 @@ pub unsafe extern "C" fn pinfold_lease_query(
     lease: *const pinfold_lease,
     info: *mut pinfold_lease_info,
 ) -> c_int {
-    call(|| {
+    call_quickly(|| {
         // SAFETY: the header's contract.
         let lease = unsafe { lease.cast::<Lease>().as_ref() }.ok_or_else(|| null("lease"))?;
         let range = lease.range();

@@ -3,7 +3,7 @@
 //! The C libraries have their own copy of the facade, so this logger takes no other's place.
 
 use std::cell::Cell;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 use std::sync::RwLock;
 use std::sync::atomic::AtomicPtr;
@@ -14,6 +14,7 @@ use log::{LevelFilter, Log, Metadata, Record};
 use super::boundary::{Context, call, null};
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::{read_lock, write_lock};
+use crate::sys::text::MallocText;
 use crate::{Error, ErrorKind, Result};
 
 /// A failure that no call could report.
@@ -97,8 +98,9 @@ impl Log for Listeners {
             return;
         }
         let level = record.level() as u32;
-        let text = record.args().to_string().replace('\0', "\\0");
-        let text = CString::new(text).unwrap_or_default();
+        let Some(text) = MallocText::new(record.args()) else {
+            return;
+        };
         let _reading = read_lock(self.lock.get());
         IN_CALLBACK.set(true);
         // SAFETY: the lock is held.

@@ -1,16 +1,16 @@
-//! The ways to ask for a lease, and the hits that need no lock.
+//! The ways to ask for a lease.
 
 use std::ptr;
 
-use super::plan::{Ask, Purpose};
-use super::{Domain, Inner, Lease, Nic};
-use crate::cache::Wanted;
+use super::handle::Domain;
+use crate::cache::Query;
 use crate::hmem::Kind;
-use crate::{Access, Result};
+use crate::store::{self, Miss, Purpose, Store};
+use crate::{Access, Lease, Nic, Result};
 
 #[inline(always)]
-fn wanted(nic: Nic, addr: *const u8, len: usize, access: Access) -> Wanted {
-    Wanted {
+pub(super) fn query(nic: Nic, addr: *const u8, len: usize, access: Access) -> Query {
+    Query {
         nic: nic.index(),
         addr: addr.expose_provenance(),
         len,
@@ -18,70 +18,25 @@ fn wanted(nic: Nic, addr: *const u8, len: usize, access: Access) -> Wanted {
     }
 }
 
-impl Inner {
-    #[inline(always)]
-    pub(crate) fn hit(&self, wanted: Wanted) -> Option<Lease> {
-        Some(Lease::shared(wanted.nic, self.cache.hit(wanted)?))
-    }
-
-    #[inline(always)]
-    pub(crate) fn search(&self, wanted: Wanted) -> Option<Lease> {
-        let found = self.cache.search(wanted, |hold| self.passes_probe(hold));
-        if self.cache.is_unsettled() && !self.is_inherited() {
-            self.inbox.ring();
-        }
-        Some(Lease::shared(wanted.nic, found?))
-    }
-
-    /// All of an acquire but [`Self::hit`]. The arguments are apart so that they stay in registers.
-    #[inline(never)]
-    fn acquire(
-        &self,
-        nic: u32,
-        addr: usize,
-        len: usize,
-        rights: u32,
-        hint: Option<Kind>,
-    ) -> Result<Lease> {
-        match self.search(Wanted {
-            nic,
-            addr,
-            len,
-            rights,
-        }) {
-            Some(lease) => Ok(lease),
-            None => self.acquire_missing(
-                Wanted {
-                    nic,
-                    addr,
-                    len,
-                    rights,
-                },
-                hint,
-            ),
-        }
-    }
-
-    /// The rest of an acquire, once [`Self::search`] has failed.
-    #[inline(never)]
-    pub(crate) fn acquire_missing(&self, wanted: Wanted, hint: Option<Kind>) -> Result<Lease> {
-        self.miss(Ask::new(wanted, Purpose::Cache).hinted(hint))
-    }
-
-    #[inline(never)]
-    fn try_harder(&self, wanted: Wanted) -> Option<Lease> {
-        self.search(wanted).or_else(|| {
-            // This thread may lack a slot, or an unrelated change may be waiting in the inbox.
-            self.check_usable().ok()?;
-            let mut cache = self.cache.try_lock()?;
-            self.free_slot(&mut cache).ok()?;
-            if !self.inbox.is_quiet() {
-                self.apply_changes(&mut cache);
-                self.inbox.ring();
-            }
-            drop(cache);
-            self.search(wanted)
-        })
+/// All of an acquire but its fastest hit. The arguments are apart so that they stay in registers.
+#[inline(never)]
+fn acquire_slowly(
+    store: &Store,
+    nic: u32,
+    addr: usize,
+    len: usize,
+    rights: u32,
+    hint: Option<Kind>,
+) -> Result<Lease> {
+    let query = || Query {
+        nic,
+        addr,
+        len,
+        rights,
+    };
+    match store::search(store, query()) {
+        Some(lease) => Ok(lease),
+        None => store::miss(store, Miss::new(query(), Purpose::Cache).hinted(hint)),
     }
 }
 
@@ -132,17 +87,13 @@ impl Domain {
         len: usize,
         access: Access,
     ) -> Result<Lease> {
-        let trusts_caller = match self.watch() {
-            crate::Watch::Manual => true,
-            crate::Watch::Uffd => !self.inner.settings.uffd_probe,
-            _ => false,
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            match trusts_caller {
-                true => self.acquire_exact(nic, addr, len, access),
-                false => self.acquire_raw(nic, addr, len, access),
-            }
+        match self.store().validators().trusts_caller() {
+            true => store::miss(
+                self.store(),
+                Miss::new(query(nic, addr, len, access), Purpose::Distrust),
+            ),
+            // SAFETY: the caller's promise.
+            false => unsafe { self.acquire_raw(nic, addr, len, access) },
         }
     }
 
@@ -160,14 +111,13 @@ impl Domain {
         len: usize,
         access: Access,
     ) -> Result<Lease> {
-        let wanted = wanted(nic, addr, len, access);
-        match self.inner.hit(wanted) {
+        let query = query(nic, addr, len, access);
+        match store::hit(self.store(), query) {
             Some(lease) => Ok(lease),
             None => {
                 std::hint::cold_path();
-                let slow = self
-                    .inner
-                    .acquire(wanted.nic, wanted.addr, len, wanted.rights, None);
+                let slow =
+                    acquire_slowly(self.store(), query.nic, query.addr, len, query.rights, None);
                 Ok(slow?.into_registers())
             }
         }
@@ -185,12 +135,18 @@ impl Domain {
         len: usize,
         access: Access,
     ) -> Result<Lease> {
-        let wanted = wanted(nic, addr, len, access);
+        let query = query(nic, addr, len, access);
         let miss = || {
-            self.inner
-                .acquire(wanted.nic, wanted.addr, len, wanted.rights, Some(kind))
+            acquire_slowly(
+                self.store(),
+                query.nic,
+                query.addr,
+                len,
+                query.rights,
+                Some(kind),
+            )
         };
-        self.inner.hit(wanted).map_or_else(miss, Ok)
+        store::hit(self.store(), query).map_or_else(miss, Ok)
     }
 
     /// A lease if the keys are in the cache now. It never registers, and never waits for a thread.
@@ -207,13 +163,11 @@ impl Domain {
         len: usize,
         access: Access,
     ) -> Option<Lease> {
-        let wanted = wanted(nic, addr, len, access);
+        let query = query(nic, addr, len, access);
         if len == 0 {
-            return self.inner.miss(Ask::new(wanted, Purpose::Cache)).ok();
+            return store::miss(self.store(), Miss::new(query, Purpose::Cache)).ok();
         }
-        self.inner
-            .hit(wanted)
-            .or_else(|| self.inner.try_harder(wanted))
+        store::hit(self.store(), query).or_else(|| store::try_harder(self.store(), query))
     }
 
     /// Leases keys for exactly these bytes. They bypass the cache, and die when the lease is dropped.
@@ -227,7 +181,9 @@ impl Domain {
         len: usize,
         access: Access,
     ) -> Result<Lease> {
-        self.inner
-            .miss(Ask::new(wanted(nic, addr, len, access), Purpose::Exact))
+        store::miss(
+            self.store(),
+            Miss::new(query(nic, addr, len, access), Purpose::Exact),
+        )
     }
 }

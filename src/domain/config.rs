@@ -2,14 +2,9 @@
 
 use std::time::Duration;
 
-use crate::cache::Usage;
-use crate::sys::memlock;
-use crate::{Result, Watch};
+use crate::Watch;
 
-const DEFAULT_MAX_REGIONS: u64 = 1 << 18;
 const DEFAULT_SWEEP_INTERVAL: Duration = Duration::from_millis(250);
-const DEFAULT_BOUNCE_THRESHOLD: u64 = 16 << 10;
-const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A domain's settings. What is left as `None` comes from its `PINFOLD_*` variable, else a default.
 ///
@@ -27,8 +22,9 @@ pub struct Config {
     pub watch: Option<Watch>,
     /// Idle regions are evicted past this many pinned bytes; `u64::MAX` is no limit.
     ///
-    /// Default: a quarter of the machine's memory, and half of `RLIMIT_MEMLOCK` with each region
-    /// counted once for each of its NICs.
+    /// Default: a quarter of the machine's memory or of the cgroup's limit; half of
+    /// `RLIMIT_MEMLOCK`, with each region counted once for each of its NICs; and no more huge pages
+    /// than their pool has free.
     pub max_bytes: Option<u64>,
     /// Idle regions are evicted past this many; `u64::MAX` is no limit. Default: 262,144.
     pub max_regions: Option<u64>,
@@ -46,64 +42,28 @@ pub struct Config {
     pub bounce_threshold: Option<u64>,
     /// A peer that leaves a put or a get unanswered for this long has failed. Default: 30 s.
     pub peer_timeout: Option<Duration>,
-}
-
-/// A [`Config`] with nothing left open.
-pub(crate) struct Resolved {
-    pub(crate) given: Config,
-    pub(crate) watch: Watch,
-    pub(crate) limits: Usage,
-    pub(crate) kernel_registration: bool,
-    pub(crate) uffd_probe: bool,
-    pub(crate) sweep_interval: Duration,
-    pub(crate) stats: bool,
-    pub(crate) bounce_threshold: u64,
-    pub(crate) peer_timeout: Duration,
+    /// Whether idle regions stay cached across `fork`, which then copies their pages. Default: false.
+    pub keep_on_fork: Option<bool>,
 }
 
 impl Config {
-    pub(crate) fn resolve(&self) -> Result<Resolved> {
-        let environment = Self::from_environment()?;
-        let max_bytes = self.max_bytes.or(environment.max_bytes);
-        // The other half is left for what the process registers without this domain.
-        let half_of_memlock = || memlock::limit().map(|limit| limit / 2);
-        Ok(Resolved {
-            given: Self {
-                bounce_threshold: self.bounce_threshold.or(environment.bounce_threshold),
-                peer_timeout: self.peer_timeout.or(environment.peer_timeout),
-                ..self.clone()
-            },
-            watch: self.watch.or(environment.watch).unwrap_or(Watch::Auto),
-            limits: Usage {
-                regions: self
-                    .max_regions
-                    .or(environment.max_regions)
-                    .unwrap_or(DEFAULT_MAX_REGIONS),
-                bytes: max_bytes.unwrap_or_else(|| memlock::physical_memory() / 4),
-                charged: max_bytes
-                    .is_none()
-                    .then(half_of_memlock)
-                    .flatten()
-                    .unwrap_or(u64::MAX),
-            },
-            kernel_registration: self
-                .kernel_registration
-                .or(environment.kernel_registration)
-                .unwrap_or(true),
-            uffd_probe: self.uffd_probe.or(environment.uffd_probe).unwrap_or(true),
-            sweep_interval: self
-                .sweep_interval
-                .or(environment.sweep_interval)
-                .unwrap_or(DEFAULT_SWEEP_INTERVAL),
-            stats: self.stats.or(environment.stats).unwrap_or(false),
-            bounce_threshold: self
-                .bounce_threshold
-                .or(environment.bounce_threshold)
-                .unwrap_or(DEFAULT_BOUNCE_THRESHOLD),
-            peer_timeout: self
-                .peer_timeout
-                .or(environment.peer_timeout)
-                .unwrap_or(DEFAULT_PEER_TIMEOUT),
-        })
+    /// Takes what is left as `None` from `other`.
+    pub(super) fn or(&self, other: Self) -> Self {
+        Self {
+            watch: self.watch.or(other.watch),
+            max_bytes: self.max_bytes.or(other.max_bytes),
+            max_regions: self.max_regions.or(other.max_regions),
+            kernel_registration: self.kernel_registration.or(other.kernel_registration),
+            uffd_probe: self.uffd_probe.or(other.uffd_probe),
+            sweep_interval: self.sweep_interval.or(other.sweep_interval),
+            stats: self.stats.or(other.stats),
+            bounce_threshold: self.bounce_threshold.or(other.bounce_threshold),
+            peer_timeout: self.peer_timeout.or(other.peer_timeout),
+            keep_on_fork: self.keep_on_fork.or(other.keep_on_fork),
+        }
+    }
+
+    pub(super) fn sweep_interval_or_default(&self) -> Duration {
+        self.sweep_interval.unwrap_or(DEFAULT_SWEEP_INTERVAL)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use super::{Domain, Nic};
+use super::handle::Domain;
 use crate::nic::verbs::{Pd, device_names};
-use crate::{Error, ErrorKind, NicInfo, NicOptions, Result};
+use crate::{Error, ErrorKind, Nic, NicInfo, NicOptions, Result};
 
 /// The names of the machine's RDMA devices, in an order that is the same on like machines.
 ///
@@ -17,13 +17,13 @@ pub fn rdma_devices() -> Result<Vec<String>> {
 impl Domain {
     /// Opens an RDMA device by name, and adds it with a protection domain of its own.
     pub fn add_device(&self, name: &str, options: &NicOptions) -> Result<Nic> {
-        self.inner.check_usable()?;
+        self.check_can_add()?;
         self.add_verbs(Pd::open(name, options)?)
     }
 
     /// Adds the named devices, in this order. If one cannot be opened, none is added.
     pub fn add_devices(&self, names: &[impl AsRef<str>], options: &NicOptions) -> Result<Vec<Nic>> {
-        self.inner.check_usable()?;
+        self.check_can_add()?;
         let mut opened: Vec<Pd> = Vec::new();
         for name in names {
             let pd = Pd::open(name.as_ref(), options)?;
@@ -49,7 +49,7 @@ impl Domain {
     /// # Ok::<(), pinfold::Error>(())
     /// ```
     pub fn add_all_devices(&self, options: &NicOptions) -> Result<Vec<Nic>> {
-        self.inner.check_usable()?;
+        self.check_can_add()?;
         let (mut nics, mut first_failure) = (Vec::new(), None);
         for name in device_names()? {
             match Pd::open(&name, options) {

@@ -1,174 +1,153 @@
-//! What a domain's handles share, and the discipline of its lock: no registrar runs under it.
+//! What a domain's handles share, from its opening to its closing.
 
-use std::collections::BTreeSet;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
 
-use super::callback::Listeners;
-use super::config::Resolved;
-use super::dmabuf::DmaBufs;
-use super::nics::Nics;
-use super::record::{Guard, Record};
-use super::stats::Counters;
-use super::sweep::Devices;
-use crate::cache::{self, Cache, Doomed, Slot};
-use crate::sys::fork::Generation;
-use crate::watch::{Inbox, Watcher};
+use super::config::Config;
+use super::fork;
+use super::reaper::Reaper;
+use super::region_keys::RegionKeys;
+use crate::cache::Owner;
+use crate::callback::in_callback;
+use crate::store::{Limits, SharedStore, Store};
+use crate::sys::fork::PerProcess;
+use crate::sys::image;
+use crate::sys::sync::locks_held;
+use crate::sys::thread::NoCancel;
+use crate::telemetry::{self, StatFile, Summary};
+use crate::watch::Validators;
 use crate::{Error, ErrorKind, Result, Watch};
 
-pub(super) type Locked<'a> = cache::Locked<'a, Record>;
-
-/// How long a waiter sleeps before it looks again of its own accord.
-pub(super) const RECHECK: Duration = Duration::from_millis(100);
+/// How many domains the process has opened.
+static OPENED: PerProcess<AtomicU64> = PerProcess::new();
 
 #[repr(C)]
 pub(crate) struct Inner {
-    // First, so that a C handle is the address of what a hit reads.
-    pub(super) cache: Cache<Record>,
-    pub(super) watcher: Watcher,
-    pub(super) inbox: Arc<Inbox>,
-    pub(super) settings: Resolved,
-    pub(super) passed_over: Vec<(Watch, Error)>,
-    pub(super) generation: Generation,
-    pub(super) closed: AtomicBool,
-    pub(super) this: Weak<Self>,
-    pub(super) nics: Nics,
-    pub(super) listeners: Listeners,
-    pub(super) counters: Counters,
-    /// How many domains the process opened before this one.
-    pub(super) number: u64,
-    pub(super) owes_summary: AtomicBool,
-    pub(super) handles: AtomicUsize,
-    pub(super) reaper: Mutex<Option<JoinHandle<()>>>,
-    pub(super) devices: Devices,
-    pub(super) dmabufs: DmaBufs,
-    /// The keys of pre-registered regions.
-    pub(super) region_keys: Mutex<BTreeSet<u64>>,
+    // First, so that a C handle is the store's address.
+    store: Store,
+    config: Config,
+    reaper: Arc<Reaper>,
+    summary: Option<Arc<Summary>>,
+    region_keys: RegionKeys,
+    handles: AtomicUsize,
+}
+
+impl AsRef<Store> for Inner {
+    #[inline(always)]
+    fn as_ref(&self) -> &Store {
+        &self.store
+    }
 }
 
 impl Inner {
-    pub(super) fn is_inherited(&self) -> bool {
-        self.generation.is_inherited()
+    /// The result counts as one handle.
+    pub(super) fn open(config: &Config) -> Result<Arc<Self>> {
+        Error::unless_headroom()?;
+        image::stay_loaded();
+        let config = config.or(Config::from_environment()?);
+        let limits = Limits::new(config.max_bytes, config.max_regions);
+        let validators = Validators::start(
+            config.watch.unwrap_or(Watch::Auto),
+            config.uffd_probe.unwrap_or(true),
+        )?;
+        let store = Store::new(validators, limits)?;
+        Error::unless_headroom()?;
+        let number = OPENED.get().fetch_add(1, Relaxed);
+        let stat_file = StatFile::new(number, &store);
+        let inner = Arc::new_cyclic(|this: &Weak<Self>| {
+            let this: Weak<SharedStore> = this.clone();
+            Self {
+                store,
+                summary: config
+                    .stats
+                    .unwrap_or(false)
+                    .then(|| telemetry::print_at_exit(this.clone(), number)),
+                config,
+                reaper: Reaper::new(this),
+                region_keys: RegionKeys::default(),
+                handles: AtomicUsize::new(1),
+            }
+        });
+        inner
+            .reaper
+            .start(
+                inner.clone(),
+                stat_file,
+                inner.config.sweep_interval_or_default(),
+            )
+            .map_err(Error::out_of_resources)?;
+        Store::keep_alive(inner.clone());
+        if !inner.config.keep_on_fork.unwrap_or(false) {
+            fork::evict_at_fork(&inner.reaper);
+        }
+        Ok(inner)
     }
 
-    pub(super) fn check_usable(&self) -> Result<()> {
-        if self.is_inherited() {
-            return Err(inherited("domain"));
+    pub(super) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub(super) fn region_keys(&self) -> &RegionKeys {
+        &self.region_keys
+    }
+
+    pub(super) fn add_handle(&self) {
+        self.handles.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn drop_handle(&self) {
+        if self.handles.fetch_sub(1, AcqRel) == 1 {
+            self.shut_down();
         }
-        if self.closed.load(Relaxed) {
-            return Err(
-                Error::new(ErrorKind::InvalidInput, libc::EBADF, "the domain is closed")
-                    .remedy("open another"),
+    }
+
+    pub(super) fn close(&self) -> Result<()> {
+        if self.store.is_inherited() {
+            return Ok(());
+        }
+        let busy = |cause: std::fmt::Arguments<'_>, remedy| {
+            Err(Error::new(ErrorKind::Busy, libc::EBUSY, cause).remedy(remedy))
+        };
+        if locks_held() > 0 {
+            let cause = format_args!(
+                "cannot close a domain from a signal handler that has interrupted pinfold"
+            );
+            return busy(cause, "leave it to the end of the process");
+        }
+        let leases = self.store.cache().lock().leases();
+        if leases > 0 {
+            return busy(
+                format_args!(
+                    "cannot close a domain that has {leases} leases or pre-registered pieces out"
+                ),
+                "release them first",
             );
         }
+        if self.handles.load(SeqCst) > 1 {
+            return busy(
+                format_args!("cannot close a domain that is still in use"),
+                "destroy what was made from it first",
+            );
+        }
+        self.shut_down();
         Ok(())
     }
 
-    /// Locks the cache, and applies every change that has been reported. End with `unlock`.
-    pub(super) fn lock(&self) -> Locked<'_> {
-        self.brought_up_to_date(self.cache.lock())
+    fn shut_down(&self) {
+        let _no_cancel = NoCancel::new();
+        self.summary
+            .iter()
+            .for_each(|summary| summary.print_if_owed());
+        self.store.cache().set_closed();
+        fork::stop_evicting(&self.reaper);
+        self.reaper.stop(&self.store);
+        // No registrar may be called once `close` has returned, on any thread.
+        self.store.drain(!in_callback());
+        self.store
+            .nics()
+            .iter()
+            .filter_map(|nic| nic.pd())
+            .for_each(|pd| pd.release_whole_address_space());
     }
-
-    /// Unlocks until another thread has filled or destroyed a region, then is as `lock`.
-    pub(super) fn wait<'a>(&self, cache: Locked<'a>) -> Locked<'a> {
-        self.brought_up_to_date(cache.wait(RECHECK))
-    }
-
-    #[inline(always)]
-    fn brought_up_to_date<'a>(&self, mut cache: Locked<'a>) -> Locked<'a> {
-        if !self.inbox.is_quiet() {
-            self.watcher.catch_up();
-            self.apply_changes(&mut cache);
-        }
-        if self.cache.is_unsettled() {
-            cache.settle_all();
-            cache.trim();
-        }
-        cache
-    }
-
-    pub(super) fn apply_changes(&self, cache: &mut Locked<'_>) {
-        self.inbox.drain(|change| {
-            cache.invalidate(&change.range, |record| {
-                !change.uffd_only || record.guard == Guard::Uffd
-            });
-        });
-    }
-
-    /// Unlocks, and destroys the regions that nobody needs any more.
-    #[inline]
-    pub(super) fn unlock(&self, cache: Locked<'_>) {
-        if cache.has_garbage() {
-            self.unlock_and_destroy(cache);
-        }
-    }
-
-    fn unlock_and_destroy(&self, mut cache: Locked<'_>) {
-        let doomed = cache.collect();
-        drop(cache);
-        if doomed.is_empty() {
-            return;
-        }
-        doomed.iter().for_each(|region| self.destroy(region));
-        let mut cache = self.cache.lock();
-        cache.recycle(doomed.iter().map(|region| region.id));
-        self.finish_if_empty(cache);
-    }
-
-    pub(super) fn change<R>(&self, change: impl FnOnce(&mut Locked<'_>) -> R) -> R {
-        let mut cache = self.lock();
-        let result = change(&mut cache);
-        self.unlock(cache);
-        result
-    }
-
-    /// Does what a released slot's debt was for.
-    pub(super) fn settle(&self, slot: &Slot) {
-        self.change(|cache| {
-            // The slot may be from a closed domain that had this one's address.
-            if std::ptr::eq(slot.owner().cast(), self) {
-                cache.settle(slot);
-                cache.trim();
-            }
-        });
-    }
-
-    fn destroy(
-        &self,
-        Doomed {
-            id,
-            range,
-            payload: record,
-        }: &Doomed<Record>,
-    ) {
-        record.each_grant(range, |grant, range| {
-            self.listeners.announce(grant, range);
-            self.revoke(grant, range);
-        });
-        match (record.guard, self.watcher.module()) {
-            // It fails only for a region whose pin failed.
-            (Guard::Module, Some(module)) => drop(module.unpin(*id)),
-            (Guard::Device, _) => self.devices.forget(*id),
-            (Guard::DmaBuf, _) => self.dmabufs.forget(*id, range, record),
-            _ => {}
-        }
-        if record.first.get().is_some() {
-            self.counters.regions.fetch_sub(1, Relaxed);
-            self.counters
-                .pinned_bytes
-                .fetch_sub(range.len() as u64, Relaxed);
-        }
-    }
-}
-
-pub(super) fn inherited(what: &str) -> Error {
-    Error::new(
-        ErrorKind::Forked,
-        libc::EPERM,
-        format!("this {what} was inherited through fork"),
-    )
-    .remedy("open a new domain in the child")
 }

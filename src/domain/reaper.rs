@@ -1,102 +1,145 @@
-//! The domain's own thread, which unpins what has been unmapped or freed while nobody calls.
+//! The domain's own thread, which unpins what has been unmapped or freed while nobody calls, and
+//! evicts idle regions ahead of a `fork`.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::thread;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::Inner;
-use super::board::{ASK, Board};
-use super::inner::Locked;
-use crate::cache::{Phase, RegionId};
-use crate::sys::module::{CHANGED, DEAD, Module};
-use crate::sys::page::whole_pages;
+use crate::cache::Owner;
+use crate::store::{SharedStore, Store, sweep_devices, sweep_host};
+use crate::sys::heap::UnlockedHeap;
+use crate::sys::sync::lock;
+use crate::sys::thread::{CALLBACK_STACK, Thread, thread_pointer};
+use crate::telemetry::{REQUEST, StatFile};
 
-/// The pause after each round, in which events gather so that they share a heavy fence.
-const REST: Duration = Duration::from_millis(10);
+/// The pause after each round, in which changes gather so that they share a heavy fence.
+const REST: Duration = Duration::from_millis(2);
 
-impl Inner {
-    pub(super) fn reap_until_closed(&self, mut board: Option<Board>) {
-        let mut swept = Instant::now();
-        let interval = self.settings.sweep_interval;
-        while !self.closed.load(SeqCst) {
-            let sources = [
-                Some(self.inbox.bell()),
-                self.watcher.module().map(AsFd::as_fd),
-            ];
-            let mut sources: Vec<_> = sources
-                .into_iter()
-                .flatten()
-                .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-                .collect();
-            let timeout = match self.devices.is_empty() {
-                true => PollTimeout::NONE,
-                false => interval
+/// How long a `fork` waits for a deregistration that may be stuck on a lock of the forking thread's.
+const PATIENCE_WITH_CALLBACKS: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(2);
+/// A large region gets longer.
+const BYTES_UNPINNED_PER_NANOSECOND: u64 = 4;
+
+pub(super) struct Reaper {
+    store: Weak<SharedStore>,
+    thread: Mutex<Option<Thread>>,
+    thread_pointer: AtomicUsize,
+    /// How many evictions `fork` has asked for, and how many of them are done.
+    evictions_asked: AtomicU64,
+    evictions_done: AtomicU64,
+}
+
+impl Reaper {
+    pub(super) fn new(store: Weak<SharedStore>) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            thread: Mutex::new(None),
+            thread_pointer: AtomicUsize::new(0),
+            evictions_asked: AtomicU64::new(0),
+            evictions_done: AtomicU64::new(0),
+        })
+    }
+
+    pub(super) fn start(
+        self: &Arc<Self>,
+        owner: Arc<SharedStore>,
+        stat_file: Option<StatFile>,
+        sweep_interval: Duration,
+    ) -> io::Result<()> {
+        let this = Arc::clone(self);
+        let work = move |_heap| this.run((*owner).as_ref(), stat_file, sweep_interval);
+        let thread = Thread::spawn(c"pinfold-reaper", CALLBACK_STACK, UnlockedHeap::new, work)?;
+        *lock(&self.thread) = Some(thread);
+        Ok(())
+    }
+
+    /// Waits for it to end, once the store is closed.
+    pub(super) fn stop(&self, store: &Store) {
+        store.validators().queue().doorbell().ring();
+        let thread = lock(&self.thread).take();
+        thread.into_iter().for_each(Thread::join);
+    }
+
+    fn run(&self, store: &Store, mut stat_file: Option<StatFile>, sweep_interval: Duration) {
+        self.thread_pointer.store(thread_pointer(), SeqCst);
+        let (validators, mut swept) = (store.validators(), Instant::now());
+        let doorbell = validators.queue().doorbell();
+        while !store.cache().is_closed() {
+            let module = validators.module().map_or(doorbell.as_fd(), AsFd::as_fd);
+            let timeout = match validators.has_device_regions() {
+                true => sweep_interval
                     .saturating_sub(swept.elapsed())
                     .try_into()
                     .unwrap_or(PollTimeout::MAX),
+                false => PollTimeout::NONE,
             };
-            let _ = poll(&mut sources, timeout);
-            let asked = self.inbox.answer().contains(&ASK);
-            self.reap();
-            if let (true, Some(board)) = (asked, &mut board) {
-                board.post(self);
+            let _ = poll(
+                &mut [doorbell.as_fd(), module].map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
+                timeout,
+            );
+            let is_stat_wanted = doorbell.answer().contains(&REQUEST);
+            let asked = self.evictions_asked.load(SeqCst);
+            let is_for_fork = asked != self.evictions_done.load(SeqCst);
+            if is_for_fork {
+                store.change(|cache| cache.evict_where(|record| record.validator.is_host_memory()));
+                self.evictions_done.store(asked, SeqCst);
             }
-            if swept.elapsed() >= interval {
+            sweep_host(store);
+            if let (true, Some(file)) = (is_stat_wanted, &mut stat_file) {
+                file.write(store);
+            }
+            if swept.elapsed() >= sweep_interval {
                 swept = Instant::now();
-                self.sweep_devices(usize::MAX);
+                sweep_devices(store, usize::MAX);
             }
-            if !self.closed.load(SeqCst) {
-                thread::park_timeout(REST);
+            if !store.cache().is_closed() && !is_for_fork {
+                thread::sleep(REST);
             }
         }
     }
 
-    /// Destroys the idle regions that are known to have changed.
-    pub(super) fn reap(&self) {
-        match self.watcher.module() {
-            Some(module) => self.reap_module(module),
-            None => self.unlock(self.lock()),
+    /// Has the idle regions of host memory deregistered. A `fork` would copy their pages, or under
+    /// `RDMAV_FORK_SAFE` leave them out.
+    ///
+    /// A callback may want a lock that this thread holds. So they run on the reaper, and this gives
+    /// up on one that makes no progress.
+    pub(super) fn evict_for_fork(&self) {
+        let Some(owner) = self.store.upgrade() else {
+            return;
+        };
+        let store = (*owner).as_ref();
+        let counters = store.counters();
+        if counters.regions.load(Relaxed) == 0
+            || self.thread_pointer.load(SeqCst) == thread_pointer()
+        {
+            return;
         }
-    }
-
-    fn reap_module(&self, module: &Module) {
-        let _ = module.acknowledge();
-        let bound = self.cache.lock().id_bound();
-        let flagged = (0..bound)
-            .zip(module.status())
-            .filter(|(_, word)| word.load(Relaxed) & (CHANGED | DEAD) != 0);
-        let flagged: Vec<_> = flagged.map(|(id, _)| id).collect();
-        let mut suspects = Vec::new();
-        self.change(|cache| {
-            for id in flagged {
-                match self.status_if_cached(cache, id) {
-                    word if word & DEAD != 0 => cache.retire_changed(id),
-                    // A page that is merely absent fails the check, and must not end a promise.
-                    word if word & CHANGED != 0 && !cache.is_promised(id) => {
-                        suspects.push((id, cache.range(id)))
-                    }
-                    _ => {}
-                }
+        let ticket = self.evictions_asked.fetch_add(1, SeqCst) + 1;
+        store.validators().queue().doorbell().ring();
+        let calls_out = store.nics().any_is_custom() || !store.listeners().is_empty();
+        let patience = if calls_out {
+            PATIENCE_WITH_CALLBACKS
+        } else {
+            PATIENCE
+        };
+        let (mut least, mut progressed) = (u64::MAX, Instant::now());
+        while self.evictions_done.load(SeqCst) < ticket && !store.cache().is_closed() {
+            let registered = counters.registered_bytes.load(Relaxed);
+            if registered < least {
+                (least, progressed) = (registered, Instant::now());
             }
-        });
-        // If a number is reused meanwhile, the worst is that a suspect region is retired.
-        suspects.retain(|(id, range)| module.check(*id, &whole_pages(range), false).is_err());
-        self.change(|cache| {
-            for (id, _) in suspects {
-                if self.status_if_cached(cache, id) != 0 && !cache.is_promised(id) {
-                    cache.retire_changed(id);
-                }
+            let unpinning =
+                counters.last_destroyed_bytes.load(Relaxed) / BYTES_UNPINNED_PER_NANOSECOND;
+            if progressed.elapsed() > patience + Duration::from_nanos(unpinning) {
+                return;
             }
-        });
-    }
-
-    fn status_if_cached(&self, cache: &Locked<'_>, id: RegionId) -> u32 {
-        let record = cache
-            .payload(id)
-            .filter(|_| cache.phase(id) != Phase::Retired);
-        record.map_or(0, |record| self.status(id, record))
+            thread::sleep(Duration::from_micros(20));
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
-use super::Config;
+use super::config::Config;
 use crate::spelling::{choice, count, duration, nearest, or_unlimited, size, switch};
 use crate::{Error, Result, Watch};
 
@@ -45,6 +45,9 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("PEER_TIMEOUT", |config, text| {
         store(&mut config.peer_timeout, duration(text))
     }),
+    ("KEEP_ON_FORK", |config, text| {
+        store(&mut config.keep_on_fork, switch(text))
+    }),
 ];
 
 impl Config {
@@ -81,7 +84,7 @@ impl Config {
 }
 
 /// The environment's `PINFOLD_*` variables, in any letter case.
-pub(crate) fn variables() -> impl Iterator<Item = (OsString, String)> {
+fn variables() -> impl Iterator<Item = (OsString, String)> {
     std::env::vars_os()
         .filter(|(name, _)| {
             name.to_ascii_uppercase()
@@ -92,7 +95,7 @@ pub(crate) fn variables() -> impl Iterator<Item = (OsString, String)> {
 }
 
 /// Whether a name is too unlike every setting to be a typing mistake.
-pub(crate) fn is_foreign(name: &str) -> bool {
+fn is_foreign(name: &str) -> bool {
     nearest_setting(name).1 > TYPO_DISTANCE
 }
 

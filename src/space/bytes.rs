@@ -77,7 +77,7 @@ impl Bytes {
     pub(crate) fn check_mapped(&self, writes: bool) -> Result<()> {
         match self.within {
             Some(_) => Ok(()),
-            None => crate::domain::fault_in(self.range(), writes).map_or(Ok(()), Err),
+            None => crate::store::fault_in(self.range(), writes).map_or(Ok(()), Err),
         }
     }
 

@@ -61,15 +61,20 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
     }
 
+    /// As [`Self::get`], but it never allocates.
+    pub(crate) fn existing(&self) -> Option<&T> {
+        // SAFETY: a published box is never freed.
+        let (made, value) = unsafe { self.0.load(Acquire).as_ref() }?;
+        (!made.is_inherited()).then_some(value)
+    }
+
     pub(crate) fn get(&self) -> &T {
-        let now = Generation::now();
         loop {
             let seen = self.0.load(Acquire);
-            // SAFETY: a published box is never freed.
-            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(made, _)| *made == now) {
+            if let Some(value) = self.existing() {
                 return value;
             }
-            let fresh = Box::into_raw(Box::new((now, T::default())));
+            let fresh = Box::into_raw(Box::new((Generation::now(), T::default())));
             if self
                 .0
                 .compare_exchange(seen, fresh, AcqRel, Acquire)

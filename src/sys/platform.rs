@@ -10,9 +10,11 @@ pub(crate) use std::sync::atomic::{
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 pub(crate) use std::sync::{Condvar, Mutex, MutexGuard};
 
-use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions, UncheckedAdvice};
 
 pub(crate) use super::membarrier::heavy_fence;
+use super::page::page_size;
+pub(crate) use super::sync::HeldLock;
 pub(crate) use super::thread::thread_pointer;
 
 /// Regions are made in chunks of one huge page.
@@ -24,8 +26,8 @@ pub(crate) const RECENT_HITS: usize = 1 << 9;
 pub(crate) const FIRST_BUCKETS: usize = 1 << 10;
 /// A small cache gets more hints than its share, so that few of them collide.
 pub(crate) const FEWEST_HINTS: usize = 1 << 15;
-pub(crate) const FIRST_SLOTS: usize = 4;
-pub(crate) const SLOTS_PER_BLOCK: usize = 1 << 10;
+pub(crate) const HAZARDS_PER_BLOCK: usize = 16;
+pub(crate) const BLOCKS_PER_TABLE: usize = 60;
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -61,6 +63,20 @@ unsafe impl<T: Blank> Send for Table<T> {}
 // SAFETY: as above.
 unsafe impl<T: Blank> Sync for Table<T> {}
 
+/// Under `mlockall` a new mapping is filled and locked whole. One that is unlocked while it is
+/// small stays so as it grows.
+fn map_unlocked(len: usize) -> io::Result<MmapRaw> {
+    let mut map = MmapRaw::from(MmapOptions::new().len(page_size()).map_anon()?);
+    let _ = map.unlock();
+    // This also keeps it from merging with the application's mappings, which a watch may take whole.
+    // SAFETY: the range is the new mapping, of which a child needs nothing.
+    let wiped = unsafe { libc::madvise(map.as_mut_ptr().cast(), map.len(), libc::MADV_WIPEONFORK) };
+    nix::errno::Errno::result(wiped)?;
+    // SAFETY: nothing points into it yet.
+    unsafe { map.remap(len, RemapOptions::new().may_move(true)) }?;
+    Ok(map)
+}
+
 impl<T: Blank> Table<T> {
     /// A table that stays on small pages, since little of it may be touched.
     pub(crate) fn sparse(len: usize) -> io::Result<Self> {
@@ -77,16 +93,12 @@ impl<T: Blank> Table<T> {
 
     fn map(len: usize, align: usize, paging: Advice) -> io::Result<Self> {
         let bytes = len * size_of::<T>();
-        let map = MmapRaw::from(MmapOptions::new().len(bytes + align).map_anon()?);
+        let map = map_unlocked(bytes + align)?;
         let skip = map.as_ptr().align_offset(align);
         // SAFETY: the mapping is `align` bytes longer than the items need.
         let first = unsafe { NonNull::new_unchecked(map.as_mut_ptr().add(skip).cast()) };
-        // SAFETY: the range is this table's own mapping, and zero is a valid item.
-        let wiped =
-            unsafe { libc::madvise(map.as_mut_ptr().cast(), map.len(), libc::MADV_WIPEONFORK) };
-        nix::errno::Errno::result(wiped)?;
         // Only a hint: kernels without huge pages refuse it.
-        let _ = map.advise_range(paging, skip, bytes);
+        let _ = map.advise(paging);
         Ok(Self {
             map,
             first,

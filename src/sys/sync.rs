@@ -1,6 +1,7 @@
 //! Taking locks. Their data stays consistent if a holder panics, so poisoning is ignored.
 //!
-//! Debug builds count each thread's locks, so that [`crate::callback`] can assert that there is none.
+//! Each thread counts its locks. [`crate::callback`] asserts that there is none, and a call from a
+//! signal handler or an allocator's hook can tell that it must not wait for one.
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
@@ -12,13 +13,9 @@ thread_local! {
     static LOCKS_HELD: Cell<u32> = const { Cell::new(0) };
 }
 
-/// How many of pinfold's locks this thread holds. Always zero in a release build.
+/// How many of pinfold's locks this thread holds, or is waiting for.
 pub(crate) fn locks_held() -> u32 {
-    if cfg!(debug_assertions) {
-        LOCKS_HELD.get()
-    } else {
-        0
-    }
+    LOCKS_HELD.get()
 }
 
 /// Counts as one held lock while it lives.
@@ -27,9 +24,7 @@ pub(crate) struct HeldLock(());
 impl HeldLock {
     #[inline]
     pub(crate) fn new() -> Self {
-        if cfg!(debug_assertions) {
-            LOCKS_HELD.set(LOCKS_HELD.get() + 1);
-        }
+        LOCKS_HELD.set(LOCKS_HELD.get() + 1);
         Self(())
     }
 }
@@ -37,9 +32,7 @@ impl HeldLock {
 impl Drop for HeldLock {
     #[inline]
     fn drop(&mut self) {
-        if cfg!(debug_assertions) {
-            LOCKS_HELD.set(LOCKS_HELD.get() - 1);
-        }
+        LOCKS_HELD.set(LOCKS_HELD.get() - 1);
     }
 }
 
@@ -64,23 +57,26 @@ impl<G: DerefMut> DerefMut for Counted<G> {
     }
 }
 
-fn counted<G>(locked: Result<G, PoisonError<G>>) -> Counted<G> {
-    Counted(
-        locked.unwrap_or_else(PoisonError::into_inner),
-        HeldLock::new(),
-    )
+fn counted<G>(take: impl FnOnce() -> Result<G, PoisonError<G>>) -> Counted<G> {
+    let held = HeldLock::new();
+    Counted(take().unwrap_or_else(PoisonError::into_inner), held)
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> Guard<'_, T> {
-    counted(mutex.lock())
+    counted(|| mutex.lock())
+}
+
+/// For code that must not allocate, as a thread's first use of a library's thread-locals may.
+pub(crate) fn lock_uncounted<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn read_lock<T>(lock: &RwLock<T>) -> ReadGuard<'_, T> {
-    counted(lock.read())
+    counted(|| lock.read())
 }
 
 pub(crate) fn write_lock<T>(lock: &RwLock<T>) -> WriteGuard<'_, T> {
-    counted(lock.write())
+    counted(|| lock.write())
 }
 
 /// Unlocks until `condition` is signalled or the time is up. It may also wake for no reason.

@@ -1,6 +1,58 @@
-//! Text in the fixed-size fields of C structs.
+//! Text in fixed-size buffers: the fields of C structs, and lines made with no allocation.
 
 use std::ffi::c_char;
+use std::fmt;
+use std::io::Write;
+use std::ptr::NonNull;
+
+/// As much of the text as fits in `buffer`.
+pub(crate) fn format_into<'a>(buffer: &'a mut [u8], text: fmt::Arguments<'_>) -> &'a [u8] {
+    let mut rest = &mut *buffer;
+    let _ = rest.write_fmt(text);
+    let unused = rest.len();
+    &buffer[..buffer.len() - unused]
+}
+
+/// A C string from `malloc`.
+pub(crate) struct MallocText(NonNull<c_char>);
+
+impl MallocText {
+    /// None if there is no memory for it. A NUL in the text is spelt out.
+    pub(crate) fn new(text: impl fmt::Display) -> Option<Self> {
+        struct Escaped<F>(F);
+        impl<F: FnMut(u8)> fmt::Write for Escaped<F> {
+            fn write_str(&mut self, piece: &str) -> fmt::Result {
+                piece.bytes().for_each(|byte| match byte {
+                    0 => b"\\0".iter().copied().for_each(&mut self.0),
+                    _ => self.0(byte),
+                });
+                Ok(())
+            }
+        }
+        let mut len = 0;
+        fmt::write(&mut Escaped(|_| len += 1), format_args!("{text}")).ok()?;
+        // SAFETY: it takes no pointers.
+        let this = Self(NonNull::new(unsafe { libc::calloc(len + 1, 1) })?.cast());
+        // SAFETY: that many zeroed bytes were just allocated.
+        let mut cells =
+            unsafe { std::slice::from_raw_parts_mut(this.0.as_ptr().cast::<u8>(), len) }.iter_mut();
+        let store = |byte| cells.next().into_iter().for_each(|cell| *cell = byte);
+        fmt::write(&mut Escaped(store), format_args!("{text}"))
+            .ok()
+            .map(|()| this)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *const c_char {
+        self.0.as_ptr()
+    }
+}
+
+impl Drop for MallocText {
+    fn drop(&mut self) {
+        // SAFETY: it came from `calloc`.
+        unsafe { libc::free(self.0.as_ptr().cast()) };
+    }
+}
 
 /// Reads a field up to its NUL, or all of it if it has none.
 pub(crate) fn from_field(field: &[c_char]) -> String {

@@ -1,98 +1,135 @@
 //! A userfaultfd that reports unmaps, and never takes a fault.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::general::*;
 use nix::errno::Errno;
 
-const API: u64 = 0xAA;
-const USER_MODE_ONLY: libc::c_int = 1;
-const FEATURE_EVENT_REMAP: u64 = 1 << 2;
-const FEATURE_EVENT_REMOVE: u64 = 1 << 3;
-const FEATURE_EVENT_UNMAP: u64 = 1 << 6;
-const REGISTER_MODE_WP: u64 = 1 << 1;
+nix::ioctl_readwrite!(api, UFFD_API, _UFFDIO_API, uffdio_api);
+nix::ioctl_readwrite!(register, UFFD_API, _UFFDIO_REGISTER, uffdio_register);
+nix::ioctl_read!(unregister, UFFD_API, _UFFDIO_UNREGISTER, uffdio_range);
+nix::ioctl_readwrite!(resume, UFFD_API, _UFFDIO_CONTINUE, uffdio_continue);
+
+/// The bindings lack it, since the header defines it with a cast.
 const CONTINUE_MODE_DONTWAKE: u64 = 1;
-const EVENT_REMAP: u8 = 0x14;
-const EVENT_REMOVE: u8 = 0x15;
-const EVENT_UNMAP: u8 = 0x16;
-
-// The structs are all 64-bit words: api, features, ioctls; and start, length, mode, result.
-nix::ioctl_readwrite!(uffdio_api, API, 0x3F, [u64; 3]);
-nix::ioctl_readwrite!(uffdio_register, API, 0x00, [u64; 4]);
-nix::ioctl_readwrite!(uffdio_continue, API, 0x07, [u64; 4]);
-
-/// `struct uffd_msg`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Message {
-    event: u8,
-    reserved: [u8; 7],
-    arguments: [u64; 3],
-}
 
 /// What a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Probe {
-    /// The range lies in one anonymous mapping that a userfaultfd watches.
+    /// The range lies in one mapping that some userfaultfd watches, and that is not shared memory.
     Watched,
-    /// An event is on its way, for this range or another.
+    /// An event of this userfaultfd is on its way, for this range or another.
     EventInFlight,
     Unwatched,
+}
+
+pub(crate) enum Event {
+    Unmapped(Range<usize>),
+    /// The pages go, and the mapping stays.
+    Discarded(Range<usize>),
+    Moved {
+        from: Range<usize>,
+        to: Range<usize>,
+    },
+}
+
+fn kernel_range(pages: &Range<usize>) -> uffdio_range {
+    uffdio_range {
+        start: pages.start as u64,
+        len: pages.len() as u64,
+    }
 }
 
 pub(crate) struct Uffd(OwnedFd);
 
 impl Uffd {
-    pub(crate) fn open() -> nix::Result<Self> {
-        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | USER_MODE_ONLY;
+    /// With `any_memory` (`WP_ASYNC`, Linux 6.7) it can also watch a file's mapping. Without, only
+    /// anonymous memory, shared memory and huge pages.
+    pub(crate) fn open(any_memory: bool) -> nix::Result<Self> {
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | UFFD_USER_MODE_ONLY as libc::c_int;
         // SAFETY: the call takes no pointers.
         let fd = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })?;
         // SAFETY: the descriptor is new, so nobody else owns it.
         let uffd = Self(unsafe { OwnedFd::from_raw_fd(fd as libc::c_int) });
-        let features = FEATURE_EVENT_REMAP | FEATURE_EVENT_REMOVE | FEATURE_EVENT_UNMAP;
-        // SAFETY: the array has the layout of `struct uffdio_api`.
-        unsafe { uffdio_api(uffd.0.as_raw_fd(), &mut [API, features, 0]) }?;
+        let events =
+            UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_REMOVE | UFFD_FEATURE_EVENT_UNMAP;
+        let features = events | if any_memory { UFFD_FEATURE_WP_ASYNC } else { 0 };
+        let mut request = uffdio_api {
+            api: UFFD_API.into(),
+            features: features.into(),
+            ioctls: 0,
+        };
+        // SAFETY: the kernel touches only the struct.
+        unsafe { api(uffd.0.as_raw_fd(), &mut request) }?;
         Ok(uffd)
     }
 
     /// Asks for events on whole pages. Write-protect mode, with nothing protected, takes no fault.
+    ///
+    /// It changes nothing if they are this userfaultfd's already, and gives `EBUSY` if another's.
     pub(crate) fn watch(&self, pages: &Range<usize>) -> nix::Result<()> {
-        let mut request = [pages.start as u64, pages.len() as u64, REGISTER_MODE_WP, 0];
-        // SAFETY: the array has the layout of `struct uffdio_register`.
-        unsafe { uffdio_register(self.0.as_raw_fd(), &mut request) }.map(drop)
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
+        let mut request = uffdio_register {
+            range: kernel_range(pages),
+            mode,
+            ioctls: 0,
+        };
+        // SAFETY: the kernel touches only the struct.
+        unsafe { register(self.0.as_raw_fd(), &mut request) }.map(drop)
+    }
+
+    pub(crate) fn unwatch(&self, pages: &Range<usize>) -> nix::Result<()> {
+        // SAFETY: the kernel touches only the struct.
+        unsafe { unregister(self.0.as_raw_fd(), &mut kernel_range(pages)) }.map(drop)
     }
 
     /// `UFFDIO_CONTINUE` does nothing to anonymous memory, and its way of refusing tells the state.
     #[inline]
     pub(crate) fn probe(&self, pages: &Range<usize>) -> Probe {
-        let mut request = [
-            pages.start as u64,
-            pages.len() as u64,
-            CONTINUE_MODE_DONTWAKE,
-            0,
-        ];
-        // SAFETY: the array has the layout of `struct uffdio_continue`.
-        match unsafe { uffdio_continue(self.0.as_raw_fd(), &mut request) } {
+        let mut request = uffdio_continue {
+            range: kernel_range(pages),
+            mode: CONTINUE_MODE_DONTWAKE,
+            mapped: 0,
+        };
+        // SAFETY: the kernel touches only the struct.
+        match unsafe { resume(self.0.as_raw_fd(), &mut request) } {
             Err(Errno::EINVAL) => Probe::Watched,
             Err(Errno::EAGAIN) => Probe::EventInFlight,
             _ => Probe::Unwatched,
         }
     }
 
-    /// Reports the ranges named by the events that wait, without allocating.
-    pub(crate) fn read(&self, mut changed: impl FnMut(Range<usize>)) -> nix::Result<()> {
-        let mut messages = [Message::default(); 16];
+    /// The kernel looks for events ahead of refusing an empty range.
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.probe(&(0..0)) == Probe::Watched
+    }
+
+    /// Reports the events that wait, without allocating.
+    pub(crate) fn read(&self, mut report: impl FnMut(Event)) -> nix::Result<()> {
+        let mut messages = [const { MaybeUninit::<uffd_msg>::uninit() }; 16];
         let (buffer, size) = (messages.as_mut_ptr().cast(), size_of_val(&messages));
-        // SAFETY: the buffer is `size` bytes long, and any bytes are a valid `Message`.
+        // SAFETY: the buffer is `size` bytes long.
         let bytes = Errno::result(unsafe { libc::read(self.0.as_raw_fd(), buffer, size) })?;
-        for message in &messages[..bytes as usize / size_of::<Message>()] {
-            let [first, second, len] = message.arguments.map(|word| word as usize);
-            match message.event {
-                EVENT_REMOVE | EVENT_UNMAP => changed(first..second),
-                EVENT_REMAP => {
-                    changed(first..first + len);
-                    changed(second..second + len);
+        for message in &messages[..bytes as usize / size_of::<uffd_msg>()] {
+            // SAFETY: the kernel wrote the whole message, and the union holds only numbers.
+            let (event, remove, remap) = unsafe {
+                let uffd_msg { event, arg, .. } = message.assume_init();
+                (event, arg.remove, arg.remap)
+            };
+            let moved = |start: u64| start as usize..(start + remap.len) as usize;
+            match event.into() {
+                UFFD_EVENT_UNMAP => {
+                    report(Event::Unmapped(remove.start as usize..remove.end as usize))
                 }
+                UFFD_EVENT_REMOVE => {
+                    report(Event::Discarded(remove.start as usize..remove.end as usize))
+                }
+                UFFD_EVENT_REMAP => report(Event::Moved {
+                    from: moved(remap.from),
+                    to: moved(remap.to),
+                }),
                 _ => {}
             }
         }

@@ -3,39 +3,24 @@
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 
+use linux_raw_sys::io_uring::io_uring_register_op::{self, *};
+use linux_raw_sys::io_uring::{
+    IORING_RSRC_REGISTER_SPARSE, io_uring_rsrc_register, io_uring_rsrc_update2,
+};
 use nix::errno::Errno;
-
-const UNREGISTER_BUFFERS: u32 = 1;
-const REGISTER_BUFFERS2: u32 = 15;
-const REGISTER_BUFFERS_UPDATE: u32 = 16;
-const SPARSE: u32 = 1;
-
-/// `struct io_uring_rsrc_register`.
-#[repr(C)]
-struct NewTable {
-    len: u32,
-    flags: u32,
-    unused: [u64; 3],
-}
-
-/// `struct io_uring_rsrc_update2`.
-#[repr(C)]
-struct Update {
-    index: u32,
-    reserved: u32,
-    buffers: u64,
-    tags: u64,
-    count: u32,
-    reserved2: u32,
-}
 
 /// # Safety
 /// `argument` is what `opcode` takes, and any pointer in it is valid.
-unsafe fn register<T>(ring: BorrowedFd<'_>, opcode: u32, argument: Option<&T>) -> nix::Result<()> {
+unsafe fn register<T>(
+    ring: BorrowedFd<'_>,
+    opcode: io_uring_register_op,
+    argument: Option<&T>,
+) -> nix::Result<()> {
     let pointer = argument.map_or(ptr::null(), ptr::from_ref);
     let (call, fd) = (libc::SYS_io_uring_register, ring.as_raw_fd());
     // SAFETY: the caller's promise.
-    Errno::result(unsafe { libc::syscall(call, fd, opcode, pointer, size_of::<T>()) }).map(drop)
+    Errno::result(unsafe { libc::syscall(call, fd, opcode as u32, pointer, size_of::<T>()) })
+        .map(drop)
 }
 
 /// Takes a raw descriptor because that is all that the `io-uring` crate's rings give.
@@ -48,18 +33,20 @@ pub(crate) fn duplicate(ring: RawFd) -> nix::Result<OwnedFd> {
 }
 
 pub(crate) fn make_table(ring: BorrowedFd<'_>, len: u32) -> nix::Result<()> {
-    let table = NewTable {
-        len,
-        flags: SPARSE,
-        unused: [0; 3],
+    let table = io_uring_rsrc_register {
+        nr: len,
+        flags: IORING_RSRC_REGISTER_SPARSE,
+        resv2: 0,
+        data: 0,
+        tags: 0,
     };
     // SAFETY: the struct is this opcode's, and holds no pointer.
-    unsafe { register(ring, REGISTER_BUFFERS2, Some(&table)) }
+    unsafe { register(ring, IORING_REGISTER_BUFFERS2, Some(&table)) }
 }
 
 pub(crate) fn drop_table(ring: BorrowedFd<'_>) -> nix::Result<()> {
     // SAFETY: this opcode takes nothing.
-    unsafe { register::<()>(ring, UNREGISTER_BUFFERS, None) }
+    unsafe { register::<()>(ring, IORING_UNREGISTER_BUFFERS, None) }
 }
 
 /// Pins a range as the buffer at `index`. A null, empty range clears it.
@@ -73,14 +60,15 @@ pub(crate) fn set_buffer(
         iov_base: ptr::with_exposed_provenance_mut(addr),
         iov_len: len,
     };
-    let update = Update {
-        index,
-        reserved: 0,
-        buffers: ptr::from_ref(&buffer).expose_provenance() as u64,
+    let data = ptr::from_ref(&buffer).expose_provenance() as u64;
+    let update = io_uring_rsrc_update2 {
+        offset: index,
+        resv: 0,
+        data,
         tags: 0,
-        count: 1,
-        reserved2: 0,
+        nr: 1,
+        resv2: 0,
     };
     // SAFETY: the struct is this opcode's, and points at one live `iovec`.
-    unsafe { register(ring, REGISTER_BUFFERS_UPDATE, Some(&update)) }
+    unsafe { register(ring, IORING_REGISTER_BUFFERS_UPDATE, Some(&update)) }
 }

@@ -8,7 +8,7 @@ use crate::support::{Books, Pages, acquire, eventually, kernel_pinned};
 
 isolated! {
     fn a_child_is_refused_and_harms_nothing(watch in ALL_WATCHES) {
-        let (mut rig, pages) = (Rig::new(watch), Pages::new(4));
+        let (mut rig, pages) = (Rig::new(&format!("{watch} keep_on_fork=on")), Pages::new(4));
         let (_, other) = Books::default().add_to(&rig.domain);
         pages.fill(0..4, 1);
         drop(rig.lease(pages.span(3..4)));
@@ -48,7 +48,7 @@ isolated! {
     }
 
     fn a_living_child_holds_up_no_unmap_and_keeps_nothing_pinned(watch in WATCHING) {
-        let (rig, [first, second]) = (Rig::new(watch), [Pages::new(4), Pages::new(4)]);
+        let (rig, [first, second]) = (Rig::new(&format!("{watch} keep_on_fork=on")), [Pages::new(4), Pages::new(4)]);
         let at_rest = kernel_pinned();
         drop((rig.lease(first.all()), rig.lease(second.all())));
         let _child = Child::idle().unwrap();

@@ -7,7 +7,11 @@ const WORK: &str = "lease 2 buffers 5 times";
 
 fn errors(stats: &str, orders: &[&str]) -> String {
     Job::start(
-        &[("PINFOLD_WATCH", "manual"), ("PINFOLD_STATS", stats)],
+        &[
+            ("PINFOLD_WATCH", "manual"),
+            ("PINFOLD_KEEP_ON_FORK", "on"),
+            ("PINFOLD_STATS", stats),
+        ],
         orders,
     )
     .finish()

@@ -52,8 +52,6 @@ fn a_host_miss_never_waits_for_the_loader() {
         let source = ["-shared", "-fPIC", "tests/drivers/constructor.c"];
         let library = cc::compile("constructor.so", &source);
         let (rig, mut buffers) = (Rig::new(), Vec::new());
-        // A thread's first call registers a destructor, for which glibc takes the loader's lock.
-        drop(rig.acquire((&raw const kind).addr(), 1).unwrap());
         let mut miss = || {
             buffers.push(vec![0_u8; MIB]);
             let addr = buffers.last().unwrap()[MIB / 2..].as_ptr() as usize;

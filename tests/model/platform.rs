@@ -13,8 +13,8 @@ pub const THREADS: usize = 4;
 pub const RECENT_HITS: usize = 2;
 pub const FIRST_BUCKETS: usize = 2;
 pub const FEWEST_HINTS: usize = 2;
-pub const FIRST_SLOTS: usize = 2;
-pub const SLOTS_PER_BLOCK: usize = 2;
+pub const HAZARDS_PER_BLOCK: usize = 2;
+pub const BLOCKS_PER_TABLE: usize = 1;
 
 loom::thread_local! {
     pub static THREAD: Cell<usize> = Cell::new(2);
@@ -23,6 +23,7 @@ loom::thread_local! {
 thread_local! {
     /// Leaves out the heavy fence, to show that the model notices.
     pub static SABOTAGED: Cell<bool> = const { Cell::new(false) };
+    pub static NO_LIGHT_FENCE: Cell<bool> = const { Cell::new(false) };
 }
 
 pub fn thread_pointer() -> usize {
@@ -30,12 +31,22 @@ pub fn thread_pointer() -> usize {
 }
 
 pub fn light_fence() {
-    fence(SeqCst);
+    if !NO_LIGHT_FENCE.get() {
+        fence(SeqCst);
+    }
 }
 
 pub fn heavy_fence() {
     if !SABOTAGED.get() {
         fence(SeqCst);
+    }
+}
+
+pub struct HeldLock;
+
+impl HeldLock {
+    pub fn new() -> Self {
+        Self
     }
 }
 

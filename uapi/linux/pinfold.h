@@ -65,6 +65,11 @@ struct pinfold_ioc_info {
 };
 
 #define PINFOLD_PIN_WRITE 1
+/*
+ * Return the logarithm of the pages' size if they come from a hugetlb pool, else 0.
+ * A module from before this flag gives -EOPNOTSUPP.
+ */
+#define PINFOLD_PIN_REPORT_HUGE 2
 
 /**
  * struct pinfold_ioc_pin - pin and watch a range

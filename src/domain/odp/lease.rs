@@ -13,12 +13,12 @@ pub struct OdpLease {
     pub(super) keys: Keys,
     pub(super) range: Range<usize>,
     pub(super) access: Access,
-    pub(super) held: Held,
+    pub(super) kept: Kept,
     /// Keeps the domain from closing.
     pub(super) domain: Domain,
 }
 
-pub(super) enum Held {
+pub(super) enum Kept {
     /// The region of the whole address space belongs to the NIC, and an empty range has none.
     OnDemand {
         _region: Option<OdpMr>,
@@ -68,9 +68,9 @@ impl OdpLease {
     /// Why the keys are pinned after all, if they are. Pinned keys reach the pages that were mapped
     /// when they were leased, so take a new lease for each transfer.
     pub fn fallback(&self) -> Option<&Error> {
-        match &self.held {
-            Held::OnDemand { .. } => None,
-            Held::Pinned { why, .. } => Some(why),
+        match &self.kept {
+            Kept::OnDemand { .. } => None,
+            Kept::Pinned { why, .. } => Some(why),
         }
     }
 
@@ -79,7 +79,7 @@ impl OdpLease {
     /// # Errors
     /// `EOPNOTSUPP` if the NIC cannot prefetch. The keys work all the same.
     pub fn prefetch(&self, addr: *const u8, len: usize, how: Prefetch) -> Result<()> {
-        self.domain.inner.check_usable()?;
+        self.domain.check_usable()?;
         let end = addr
             .addr()
             .checked_add(len)
@@ -99,11 +99,11 @@ impl OdpLease {
             )
             .remedy("acquire it with write access"));
         }
-        match &self.held {
-            Held::OnDemand { pd, .. } => {
+        match &self.kept {
+            Kept::OnDemand { pd, .. } => {
                 pd.prefetch(self.keys, addr.addr()..end, how.write, how.wait)
             }
-            Held::Pinned { .. } => Ok(()),
+            Kept::Pinned { .. } => Ok(()),
         }
     }
 }

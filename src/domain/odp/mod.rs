@@ -6,12 +6,13 @@ mod options;
 use std::fmt;
 use std::ops::Range;
 
-use self::lease::Held;
+use self::lease::Kept;
 pub use self::lease::{OdpLease, Prefetch};
 pub use self::options::{OdpOptions, OdpPolicy, OdpScope};
-use super::{Domain, Nic};
+use super::handle::Domain;
 use crate::hmem::{self, Flags, Kind};
-use crate::{Access, Error, ErrorKind, Keys, OdpCapabilities, Result};
+use crate::store::with_room;
+use crate::{Access, Error, ErrorKind, Keys, Nic, OdpCapabilities, Result};
 
 fn unsupported(cause: impl fmt::Display) -> Error {
     Error::new(ErrorKind::Unavailable, libc::EOPNOTSUPP, cause)
@@ -21,8 +22,8 @@ fn unsupported(cause: impl fmt::Display) -> Error {
 impl Domain {
     /// What a NIC can page on demand. It is asked once. A NIC that is not a verbs one can do nothing.
     pub fn odp_capabilities(&self, nic: Nic) -> Result<OdpCapabilities> {
-        self.inner.check_usable()?;
-        let verbs = self.inner.nics.get(nic.index())?.verbs.as_ref();
+        self.check_usable()?;
+        let verbs = self.store().nics().get(nic.index())?.pd();
         verbs.map_or(Ok(OdpCapabilities::default()), |pd| pd.odp_capabilities())
     }
 
@@ -60,12 +61,15 @@ impl Domain {
         options: &OdpOptions,
     ) -> Result<OdpLease> {
         let start = addr.expose_provenance();
-        let explain =
-            |error: Error| error.context(format!("cannot page {len} bytes at {addr:p} on demand"));
+        let explain = |error: Error| {
+            error.context(format_args!(
+                "cannot page {len} bytes at {addr:p} on demand"
+            ))
+        };
         options.check(start, len, access).map_err(explain)?;
         let mut range = start..start + len;
         // SAFETY: the caller's promise.
-        let (keys, held) = match unsafe { self.page_on_demand(nic, &range, access, options) } {
+        let (keys, kept) = match unsafe { self.page_on_demand(nic, &range, access, options) } {
             Ok(made) if options.scope == OdpScope::Range => made,
             Ok(made) => {
                 range = 0..usize::MAX;
@@ -74,7 +78,7 @@ impl Domain {
             Err(why) if why.errno() == libc::EOPNOTSUPP && options.policy == OdpPolicy::Prefer => {
                 // SAFETY: the caller's promise.
                 let lease = unsafe { self.acquire_raw(nic, addr, len, access) }?;
-                (lease.keys(), Held::Pinned { _lease: lease, why })
+                (lease.keys(), Kept::Pinned { _lease: lease, why })
             }
             Err(error) => return Err(explain(error)),
         };
@@ -82,7 +86,7 @@ impl Domain {
             keys,
             range,
             access: access.with_implied(),
-            held,
+            kept,
             domain: self.clone(),
         })
     }
@@ -95,7 +99,7 @@ impl Domain {
         range: &Range<usize>,
         access: Access,
         options: &OdpOptions,
-    ) -> Result<(Keys, Held)> {
+    ) -> Result<(Keys, Kept)> {
         let pd = self.verbs(nic)?;
         if let Some(missing) = options.missing(&pd.odp_capabilities()?, access) {
             return Err(unsupported(format!(
@@ -105,7 +109,7 @@ impl Domain {
         }
         // Such a key would be made, and fail at its first transfer.
         if !range.is_empty()
-            && let Ok(memory) = hmem::classify(range.start)
+            && let Ok(memory) = hmem::classify_for_transfer(range.start)
             && memory.kind != Kind::System
             && !memory.flags.intersects(Flags::MANAGED | Flags::HOST_PINNED)
         {
@@ -114,21 +118,21 @@ impl Domain {
                 memory.kind
             )));
         }
-        // SAFETY: the caller's promise, and `Held` drops the region before the protection domain.
+        // SAFETY: the caller's promise, and `Kept` drops the region before the protection domain.
         let (keys, _region) = unsafe {
             match options.scope {
                 OdpScope::Range if range.is_empty() => (Keys::default(), None),
                 OdpScope::Range => {
                     let register = || pd.register_on_demand(range.start, range.len(), access);
-                    let region = self.inner.with_room(0, register)?;
+                    let region = with_room(self.store(), 0, register)?;
                     (region.keys(), Some(region))
                 }
                 _ => (
-                    self.inner.with_room(0, || pd.whole_address_space(access))?,
+                    with_room(self.store(), 0, || pd.whole_address_space(access))?,
                     None,
                 ),
             }
         };
-        Ok((keys, Held::OnDemand { _region, pd }))
+        Ok((keys, Kept::OnDemand { _region, pd }))
     }
 }

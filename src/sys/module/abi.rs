@@ -5,6 +5,7 @@ pub const PINFOLD_STATUS_CHANGED: u32 = 2;
 pub const PINFOLD_STATUS_DEAD: u32 = 4;
 pub const PINFOLD_FEATURE_REGISTER: u32 = 1;
 pub const PINFOLD_PIN_WRITE: u32 = 1;
+pub const PINFOLD_PIN_REPORT_HUGE: u32 = 2;
 pub const PINFOLD_CHECK_NO_FAULT: u32 = 1;
 pub const PINFOLD_MR_LOCAL_WRITE: u32 = 1;
 pub const PINFOLD_MR_REMOTE_WRITE: u32 = 2;

@@ -17,7 +17,17 @@ pub(crate) use abi::{
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::errno::Errno;
 
+use super::page::page_size;
+
 pub(crate) const PATH: &str = "/dev/pinfold";
+
+/// # Safety
+/// `request` starts with its own size, which is all that the module touches.
+unsafe fn send<T>(file: &File, number: u32, request: &mut T) -> nix::Result<i32> {
+    let code = nix::request_code_none!(PINFOLD_IOC_TYPE, number);
+    // SAFETY: the caller's promise.
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), code, std::ptr::from_mut(request)) })
+}
 
 /// Fills in a request, sends it, and gives it back with its outputs.
 macro_rules! ioctl {
@@ -28,10 +38,8 @@ macro_rules! ioctl {
             $($field: $value,)*
             ..Default::default()
         };
-        let code = nix::request_code_none!(PINFOLD_IOC_TYPE, $number);
-        // SAFETY: the module touches no more than `size` bytes of the request.
-        let result = unsafe { libc::ioctl($file.as_raw_fd(), code, &raw mut request) };
-        Errno::result(result).map(|_| request)
+        // SAFETY: the request starts with its size.
+        unsafe { send(&$file, $number, &mut request) }.map(|_| request)
     }};
 }
 
@@ -43,6 +51,22 @@ pub(crate) struct Module {
     file: File,
     status: MmapRaw,
     info: pinfold_ioc_info,
+    /// `PINFOLD_PIN_REPORT_HUGE`, if the module knows it.
+    report_huge: u32,
+}
+
+fn pin(file: &File, region: u32, pages: &Range<usize>, flags: u32) -> nix::Result<i32> {
+    let (addr, len) = (pages.start as u64, pages.len() as u64);
+    let mut request = pinfold_ioc_pin {
+        size: size_of::<pinfold_ioc_pin>() as u32,
+        flags,
+        region,
+        reserved: 0,
+        addr,
+        len,
+    };
+    // SAFETY: the request starts with its size.
+    unsafe { send(file, PINFOLD_NR_PIN, &mut request) }
 }
 
 impl Module {
@@ -52,7 +76,16 @@ impl Module {
         let bytes = info.out_status_words as usize * size_of::<u32>();
         let status = MmapOptions::new().len(bytes).map_raw_read_only(&file)?;
         status.advise(Advice::DontFork)?;
-        Ok(Self { file, status, info })
+        // Flags are checked ahead of the range, which is the kernel's own.
+        let beyond = 0usize.wrapping_sub(2 * page_size())..0usize.wrapping_sub(page_size());
+        let is_known = pin(&file, 0, &beyond, PINFOLD_PIN_REPORT_HUGE) != Err(Errno::EOPNOTSUPP);
+        let report_huge = if is_known { PINFOLD_PIN_REPORT_HUGE } else { 0 };
+        Ok(Self {
+            file,
+            status,
+            info,
+            report_huge,
+        })
     }
 
     pub(crate) fn abi(&self) -> u32 {
@@ -70,20 +103,16 @@ impl Module {
         unsafe { std::slice::from_raw_parts(self.status.as_ptr().cast(), words) }
     }
 
-    pub(crate) fn pin(&self, region: u32, pages: &Range<usize>, write: bool) -> nix::Result<()> {
-        let flags = if write { PINFOLD_PIN_WRITE } else { 0 };
-        let (addr, len) = (pages.start as u64, pages.len() as u64);
-        ioctl!(
-            self.file,
-            PINFOLD_NR_PIN,
-            pinfold_ioc_pin {
-                flags: flags,
-                region: region,
-                addr: addr,
-                len: len
-            }
-        )
-        .map(drop)
+    /// If the pages come from a pool of huge pages, gives the logarithm of their size.
+    pub(crate) fn pin(
+        &self,
+        region: u32,
+        pages: &Range<usize>,
+        write: bool,
+    ) -> nix::Result<Option<u8>> {
+        let flags = if write { PINFOLD_PIN_WRITE } else { 0 } | self.report_huge;
+        let shift = pin(&self.file, region, pages, flags)?;
+        Ok((shift != 0).then_some(shift as u8))
     }
 
     pub(crate) fn unpin(&self, region: u32) -> nix::Result<()> {

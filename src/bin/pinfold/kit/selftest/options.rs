@@ -36,6 +36,8 @@ impl Options {
     pub(super) fn config(&self) -> Config {
         let mut config = Config::default();
         (config.watch, config.uffd_probe) = (self.watch, self.uffd_probe);
+        // The table asks what the watch makes of a fork.
+        config.keep_on_fork = Some(true);
         config
     }
 }

@@ -1,0 +1,107 @@
+//! Evicting idle regions.
+
+use super::locked::{Locked, Parts};
+use super::region::RegionId;
+use super::usage::Usage;
+
+/// When evicting needs a heavy fence, this many regions at most share it.
+const LARGEST_BATCH: usize = 32;
+
+impl<T> Locked<'_, T> {
+    /// Evicts idle regions until `incoming` fits under the limits, or none is left.
+    pub(crate) fn make_room(&mut self, incoming: Usage) {
+        let limits = self.limits();
+        // What cannot fit anyway is no reason to empty the cache: it goes at its release.
+        if self.usage().plus(incoming).exceeds(limits) && !incoming.exceeds(limits) {
+            self.shrink_to(limits.minus(incoming));
+        }
+    }
+
+    /// Gets back under the limits.
+    pub(crate) fn trim(&mut self) {
+        self.make_room(Usage::default());
+    }
+
+    pub(crate) fn change_limits(&mut self, limits: Usage) {
+        self.split().1.regions.set_limits(limits);
+        self.trim();
+    }
+
+    /// Evicts `amount` of idle regions, or all of them. Says whether anything was freed.
+    pub(crate) fn evict(&mut self, amount: Usage) -> bool {
+        let before = self.usage();
+        self.shrink_to(before.minus(amount));
+        self.usage() != before
+    }
+
+    /// Evicts every idle region that is `wanted`.
+    pub(crate) fn evict_where(&mut self, wanted: impl Fn(&T) -> bool) {
+        self.with_scratch(|cache, victims| {
+            let is_victim = |&id: &RegionId| {
+                cache.is_evictable(id)
+                    && cache.refcount(id) == 0
+                    && cache.payload(id).is_some_and(&wanted)
+            };
+            victims.extend(cache.ids().iter().copied().filter(is_victim));
+            victims
+                .iter()
+                .for_each(|&id| cache.split().1.regions.add_reference(id));
+            cache.evict_unless_leased(victims);
+        });
+    }
+
+    fn shrink_to(&mut self, goal: Usage) {
+        self.scan_retired();
+        while self.usage().exceeds(goal) && self.idle() > 0 {
+            self.with_scratch(|cache, victims| {
+                cache.choose_victims(cache.usage().minus(goal), victims);
+                cache.evict_unless_leased(victims);
+            });
+        }
+    }
+
+    fn choose_victims(&mut self, mut excess: Usage, victims: &mut Vec<RegionId>) {
+        let batch = match self.has_other_threads() {
+            true => LARGEST_BATCH.min(self.idle() / 32),
+            false => 0,
+        };
+        let (
+            _,
+            Parts {
+                regions, threads, ..
+            },
+        ) = self.split();
+        threads.take_recent_hits(|id| regions.note_hit(id));
+        while (excess != Usage::default() || victims.len() < batch)
+            && let Some(id) = regions.next_victim()
+        {
+            regions.add_reference(id);
+            excess = excess.minus(regions.weight(id));
+            victims.push(id);
+        }
+    }
+
+    /// Drops the reference that each victim has been given.
+    fn evict_unless_leased(&mut self, victims: &[RegionId]) {
+        victims
+            .iter()
+            .for_each(|&id| self.split().1.regions.close(id));
+        self.count_leases(victims);
+        let (
+            lookup,
+            Parts {
+                regions, evictions, ..
+            },
+        ) = self.split();
+        for &id in victims {
+            if regions.refcount(id) == 1 {
+                regions.set_retired(lookup, id);
+                *evictions += 1;
+            } else {
+                // It stays out of the LRU list until its leases are released.
+                regions.reopen(id);
+            }
+            regions.drop_reference(&lookup.index, id);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Registering ahead of time.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::acquire::query;
+use super::handle::Domain;
+use crate::cache::Owner;
+use crate::store::{self, Miss, Purpose};
+use crate::sys::thread::NoCancel;
+use crate::{Access, Error, Keys, Lease, Nic, Result};
+
+/// How to pre-register.
+#[derive(Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct PreregisterOptions<'a> {
+    /// The NICs to register with, in parallel. Empty means all.
+    pub nics: &'a [Nic],
+    /// The region's key for all NICs, which must be unused in this domain. `None` picks one.
+    pub key: Option<u64>,
+    /// Called after each registration, one call at a time and on any thread, with the bytes done
+    /// and the bytes to do, summed over the NICs.
+    pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,
+}
+
+impl<'a> PreregisterOptions<'a> {
+    /// Sets [`nics`](field@Self::nics).
+    #[must_use]
+    pub fn nics(self, nics: &'a [Nic]) -> Self {
+        Self { nics, ..self }
+    }
+
+    /// Sets [`key`](field@Self::key).
+    #[must_use]
+    pub fn key(self, key: u64) -> Self {
+        Self {
+            key: Some(key),
+            ..self
+        }
+    }
+
+    /// Sets [`progress`](field@Self::progress).
+    #[must_use]
+    pub fn progress(self, progress: &'a (dyn Fn(u64, u64) + Sync)) -> Self {
+        Self {
+            progress: Some(progress),
+            ..self
+        }
+    }
+}
+
+/// A range that stays registered until this is dropped, and hits under every watch.
+#[must_use = "the range is deregistered when this is dropped"]
+pub struct Preregistered {
+    /// In order of address.
+    pieces: Vec<Lease>,
+    domain: Domain,
+    range: Range<usize>,
+    access: Access,
+    nics: Vec<Nic>,
+    key: u64,
+}
+
+impl Preregistered {
+    /// Its key for all NICs.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// The bytes that were asked for.
+    pub fn range(&self) -> Range<usize> {
+        self.range.clone()
+    }
+
+    /// The rights of its keys.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// The NICs that it was pre-registered with.
+    pub fn nics(&self) -> &[Nic] {
+        &self.nics
+    }
+
+    /// A NIC's keys, each with the bytes that it serves. There are several if the range is longer
+    /// than one of its NICs can register at once, and none for a NIC that it was not made for.
+    pub fn pieces(&self, nic: Nic) -> impl Iterator<Item = (Range<usize>, Keys)> {
+        self.pieces
+            .iter()
+            .filter_map(Lease::region)
+            .filter_map(move |region| {
+                Some((
+                    region.leased(),
+                    region.payload().mrs.get(nic.index())?.registration.keys,
+                ))
+            })
+    }
+}
+
+impl Drop for Preregistered {
+    fn drop(&mut self) {
+        if self.domain.is_inherited() {
+            return;
+        }
+        let _no_cancel = NoCancel::new();
+        // The promise ends here, so nothing may hit on the strength of it.
+        self.domain.store().change(|cache| {
+            for region in self.pieces.iter().filter_map(Lease::region) {
+                cache.retire(region.id());
+            }
+        });
+        self.domain.region_keys().release(self.key);
+    }
+}
+
+impl fmt::Debug for Preregistered {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Preregistered");
+        fields
+            .field("key", &self.key)
+            .field("range", &self.range)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Domain {
+    /// Registers a range now, with every NIC asked for or with none.
+    ///
+    /// It is never evicted, and any range within one of its pieces hits with no system call. In
+    /// return, the caller leaves the memory mapped and unchanged while the result lives.
+    ///
+    /// # Safety
+    /// As for [`acquire_raw`](Self::acquire_raw), and the caller keeps that promise: safe calls
+    /// move bytes through these keys.
+    pub unsafe fn preregister(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+    ) -> Result<Preregistered> {
+        self.register_ahead(addr, len, access, options, Purpose::Preregister)
+    }
+
+    /// As `preregister`, but like an exact lease: byte bounds, no hits, and keys that die with it.
+    ///
+    /// # Safety
+    /// As for [`acquire_exact`](Self::acquire_exact).
+    pub(crate) unsafe fn preregister_exact(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+    ) -> Result<Preregistered> {
+        self.register_ahead(addr, len, access, options, Purpose::Exact)
+    }
+
+    fn register_ahead(
+        &self,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+        options: &PreregisterOptions<'_>,
+        purpose: Purpose,
+    ) -> Result<Preregistered> {
+        Error::unless_headroom()?;
+        let mut nics = if options.nics.is_empty() {
+            self.nics().collect()
+        } else {
+            options.nics.to_vec()
+        };
+        nics.sort_unstable();
+        nics.dedup();
+        let first = nics.first().copied().unwrap_or(Nic::new(0));
+        let mut whole = Miss::new(query(first, addr, len, access), purpose);
+        whole
+            .check(self.store())
+            .map_err(|error| store::explain(error, &whole, "pre-register"))?;
+
+        let mut region = Preregistered {
+            pieces: Vec::new(),
+            key: self.region_keys().claim(options.key)?,
+            domain: self.clone(),
+            range: whole.bytes(),
+            access: access.with_implied(),
+            nics,
+        };
+        store::register_pieces(
+            self.store(),
+            &mut whole,
+            &region.nics,
+            options.progress,
+            &mut region.pieces,
+        )
+        .map_err(|error| store::explain(error, &whole, "pre-register"))?;
+        Ok(region)
+    }
+}

@@ -1,0 +1,355 @@
+//! Making a region: choose its validator, insert it, arm it, register it, and publish it if it is
+//! still valid.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use super::explain::{check_length, fault_in};
+use super::huge_pages::{self, Refusal};
+use super::lease::Lease;
+use super::mr::Mr;
+use super::record::{Locked, Record, RegionRef, watched};
+use super::register::register;
+use super::request::{Miss, Purpose};
+use super::shortage::with_room;
+use super::state::{STORES, Store};
+use super::threads::free_hazard;
+use super::validate::is_quiet;
+use crate::cache::{Neighbours, NewRegion, Owner, Publication, Query, Usage};
+use crate::hmem::cacheable;
+use crate::sys::heap::try_box;
+use crate::sys::page::whole_pages;
+use crate::watch::{Armed, Check, Memory, Validator, Verdict};
+use crate::{Error, ErrorKind, Result};
+
+/// A region that is yet to be made.
+pub(super) struct Plan {
+    region: NewRegion,
+    record: Box<Record>,
+    longest: usize,
+}
+
+impl Plan {
+    /// Finds out what the memory is, and starts to watch its mappings.
+    pub(super) fn new(store: &Store, miss: &mut Miss) -> Result<Self> {
+        let Query {
+            nic,
+            addr,
+            len,
+            rights,
+        } = miss.query;
+        let (bytes, longest) = (miss.bytes(), store.nics().get(nic)?.max_len());
+        check_length(len, longest)?;
+        let pages = whole_pages(&bytes);
+        let (span, validator) = if let Some(dmabuf) = &miss.dmabuf {
+            Error::unless_headroom()?;
+            (
+                pages.start..pages.end.min(dmabuf.len()),
+                Validator::DmaBuf(Arc::clone(dmabuf)),
+            )
+        } else if let Some(device) = cacheable::resolve(addr, len, miss.hint)? {
+            Error::unless_headroom()?;
+            device.prepare()?;
+            (device.span(), Validator::Device(Arc::new(device)))
+        } else {
+            miss.is_host_memory = true;
+            let hits = || store.cache().lock().hits();
+            let validator = match miss.purpose {
+                _ if !miss.is_watched() => Validator::Promised,
+                Purpose::Distrust => Validator::Promised,
+                Purpose::Cache | Purpose::Exact => store.validators().choose(&pages, Some(&hits)),
+                Purpose::Preregister => store.validators().choose(&pages, None),
+            };
+            (pages, validator)
+        };
+        let region = NewRegion {
+            range: if miss.purpose == Purpose::Exact || span.len() > longest {
+                bytes
+            } else {
+                span
+            },
+            rights,
+            cacheable: match miss.purpose {
+                Purpose::Cache | Purpose::Distrust => miss.is_watched() && validator.is_cacheable(),
+                Purpose::Exact => false,
+                Purpose::Preregister => true,
+            },
+            addressed: validator.is_addressed(),
+            charged: validator.is_host_memory(),
+        };
+        if region.cacheable && store.limits().is_due(region.range.len() as u64) {
+            let limits = store.limits().read(STORES.len().max(1));
+            store.change(|cache| cache.change_limits(limits));
+        }
+        let record = try_box(Record::new(validator)).map_err(|_| Error::out_of_memory())?;
+        Ok(Self {
+            region,
+            record,
+            longest,
+        })
+    }
+
+    /// The most that its NIC can register at once.
+    pub(super) fn longest(&self) -> usize {
+        self.longest
+    }
+}
+
+/// A region that is being made. Dropping it destroys the region.
+pub(super) struct Filling<'a> {
+    store: &'a Store,
+    lease: Option<Lease>,
+    cacheable: bool,
+    neighbours: Neighbours,
+    /// It is known to have overlapped no region, so it has none to absorb.
+    alone: bool,
+}
+
+/// One attempt at a new region. None if there should be another.
+pub(super) fn make(
+    store: &Store,
+    cache: Locked<'_>,
+    plan: Plan,
+    miss: &mut Miss,
+) -> Result<Option<Lease>> {
+    let Some(filling) = Filling::begin(store, cache, plan, miss)? else {
+        return Ok(None);
+    };
+    let region = filling.region();
+    if let Err(error) = filling.register_first(miss.query.nic) {
+        let is_pinned = matches!(
+            store.validators().memory(&region.payload().validator),
+            Memory::Pinned(_)
+        );
+        let was_overtaken = is_pinned && error.kind() == ErrorKind::Stale;
+        return if was_overtaken || !filling.neighbours.is_empty() {
+            Ok(None)
+        } else {
+            Err(error)
+        };
+    }
+    let cacheable = filling.cacheable;
+    Ok(filling.finish(miss.purpose).inspect(|_| {
+        store.counters().misses.fetch_add(1, Relaxed);
+        if !cacheable {
+            store.counters().uncached.fetch_add(1, Relaxed);
+        }
+    }))
+}
+
+impl<'a> Filling<'a> {
+    /// Makes a region that has no keys yet, and unlocks. None if there should be another attempt.
+    pub(super) fn begin(
+        store: &'a Store,
+        mut cache: Locked<'_>,
+        plan: Plan,
+        miss: &mut Miss,
+    ) -> Result<Option<Self>> {
+        let cacheable = plan.region.cacheable;
+        let mut filling = Self {
+            store,
+            lease: None,
+            cacheable,
+            neighbours: Neighbours::default(),
+            alone: false,
+        };
+        let inserted = filling.insert(&mut cache, plan, miss);
+        store.unlock(cache);
+        inserted?;
+        miss.attempts += 1;
+        match filling.arm(miss) {
+            Ok(true) => Ok(Some(filling)),
+            _ if !filling.neighbours.is_empty() => Ok(None),
+            Ok(false) => {
+                miss.stop_watching();
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn region(&self) -> RegionRef<'_> {
+        self.lease
+            .as_ref()
+            .and_then(Lease::region)
+            .expect("a region is leased while it is made")
+    }
+
+    fn insert(&mut self, cache: &mut Locked<'_>, plan: Plan, miss: &Miss) -> Result<()> {
+        let (
+            store,
+            Plan {
+                mut region,
+                mut record,
+                longest,
+            },
+        ) = (self.store, plan);
+        let hazard = free_hazard(store, cache)?;
+        cache.reserve().map_err(|_| Error::out_of_memory())?;
+        if miss.purpose == Purpose::Cache
+            && miss.attempts == 0
+            && region.cacheable
+            && record.validator.is_host_memory()
+        {
+            let can_join = |cache: &Locked<'_>, id, other: &Record, len| {
+                other.validator.is_same_kind(&record.validator)
+                    && len <= longest
+                    && store.nics().can_all_register(&other.mrs, len)
+                    && is_quiet(store, cache, id)
+            };
+            let neighbours = cache.merge(&mut region.range, region.rights, can_join);
+            self.alone = neighbours.is_none();
+            self.neighbours = neighbours.unwrap_or_default();
+            if !self.neighbours.is_empty() {
+                store
+                    .validators()
+                    .widen(&mut record.validator, &region.range);
+            }
+        }
+        let bytes = region.range.len() as u64;
+        cache.make_room(Usage {
+            regions: 1,
+            bytes,
+            charged: if region.charged { bytes } else { 0 },
+        });
+        // SAFETY: the queue is dropped after the cache.
+        unsafe {
+            cache.insert(
+                &region,
+                record,
+                store.validators().queue().status(),
+                hazard,
+                &miss.bytes(),
+            )
+        };
+        self.lease = Some(Lease::uncached(hazard));
+        if region.cacheable {
+            store.validators().add(watched(self.region()));
+        }
+        Ok(())
+    }
+
+    /// False if the watch cannot take the region.
+    fn arm(&mut self, miss: &Miss) -> Result<bool> {
+        let (store, region) = (self.store, self.region());
+        let armed = with_room(store, whole_pages(&region.range()).len(), || {
+            let armed = store.validators().arm(watched(region), miss.writes());
+            armed.map_err(|errno| Error::system(errno, "the module cannot pin it"))
+        });
+        match armed {
+            Ok(Armed::Ready) => Ok(true),
+            Ok(Armed::Pinned {
+                status,
+                huge_page_shift,
+            }) => {
+                // SAFETY: the validators are dropped after the cache.
+                unsafe { region.set_status(status) };
+                if let Some(shift) = huge_page_shift
+                    .filter(|_| miss.purpose == Purpose::Cache && store.limits().is_default())
+                {
+                    self.cacheable = self.cacheable && self.fits_pool(shift);
+                }
+                Ok(true)
+            }
+            Ok(Armed::Refused) => Ok(false),
+            Err(error) if error.errno() == libc::ENOMEM => Err(error),
+            // Memory that is sound may still be within a NIC's reach.
+            Err(_) => fault_in(miss.bytes(), miss.writes()).map_or(Ok(false), Err),
+        }
+    }
+
+    /// Whether its pool allows a region of huge pages to be cached. If not, it is retired.
+    fn fits_pool(&self, shift: u8) -> bool {
+        let region = self.region();
+        let Err(refusal) = huge_pages::admit(&region.range(), shift) else {
+            region.payload().set_huge_page_shift(shift);
+            return true;
+        };
+        self.store.change(|cache| {
+            cache.retire(region.id());
+            if matches!(refusal, Refusal::Crowded) {
+                cache.evict_where(|record| record.huge_page_shift() == Some(shift));
+            }
+        });
+        false
+    }
+
+    pub(super) fn register_first(&self, nic: u32) -> Result<()> {
+        let (region, counters) = (self.region(), self.store.counters());
+        let record = region.payload();
+        let started = self
+            .store
+            .validators()
+            .needs_probe(&record.validator)
+            .then(Instant::now);
+        record
+            .mrs
+            .set_first(register(self.store, region, nic, &region.range())?);
+        started.inspect(|started| record.set_registration_time(started.elapsed()));
+        counters.regions.fetch_add(1, Relaxed);
+        counters
+            .pinned_bytes
+            .fetch_add(region.range().len() as u64, Relaxed);
+        Ok(())
+    }
+
+    /// Opens a registered region to others. None if a change has overtaken it.
+    pub(super) fn finish(mut self, purpose: Purpose) -> Option<Lease> {
+        let (store, region) = (self.store, self.region());
+        let (id, record, validators) = (region.id(), region.payload(), store.validators());
+        let Mr {
+            nic, registration, ..
+        } = *record.mrs.first()?;
+        let keys = registration.keys;
+        if !self.cacheable && self.neighbours.is_empty() {
+            return self.lease.take().map(|lease| lease.with_keys(keys));
+        }
+        // Nobody asked for rights on whatever has replaced a neighbour's pages.
+        let passes = |check| validators.check(watched(region), &check) == Verdict::Valid;
+        if !passes(Check::Registered)
+            || !self.neighbours.is_empty()
+                && !passes(Check::Reuse(region.range(), record.registration_time()))
+        {
+            return None;
+        }
+        let preregistered = purpose == Purpose::Preregister;
+        let probed = !preregistered && validators.needs_probe(&record.validator);
+        let published = store.change(|cache| {
+            let published = self.neighbours.iter().all(|&id| is_quiet(store, cache, id))
+                && cache.publish(
+                    id,
+                    region.hazard(),
+                    Publication {
+                        nic,
+                        keys,
+                        preregistered,
+                        probed,
+                    },
+                );
+            if published && !self.alone && record.validator.is_host_memory() {
+                let len = region.range().len();
+                cache.absorb(id, |other| {
+                    other.validator.is_host_memory()
+                        && store.nics().can_all_register(&other.mrs, len)
+                });
+            }
+            published
+        });
+        self.lease
+            .take_if(|_| published)
+            .map(|lease| lease.into_cached(nic).with_keys(keys))
+    }
+}
+
+impl Drop for Filling<'_> {
+    fn drop(&mut self) {
+        if !self.neighbours.is_empty() {
+            self.store.change(|cache| {
+                self.neighbours
+                    .iter()
+                    .for_each(|&id| cache.drop_reference(id))
+            });
+        }
+    }
+}

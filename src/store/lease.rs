@@ -1,0 +1,215 @@
+//! A lease: keys that work until it is released.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use super::nics::Nic;
+use super::other_nics::keys_for;
+use super::record::RegionRef;
+use super::state::{STORES, SharedStore, Store};
+use crate::cache::{self, Hazard, Hit, Owner};
+use crate::sys::thread::NoCancel;
+use crate::{Access, Error, Keys, Result};
+
+const RELEASED: usize = 0;
+const EMPTY: usize = 1;
+
+/// Keys that work until this is dropped, whatever happens to the mapping or the cache.
+///
+/// It may be sent to another thread and dropped there.
+// The layout is that of `struct pinfold_lease`, and zero bytes are a released lease.
+#[must_use = "the keys may stop working once the lease is dropped"]
+#[repr(C)]
+pub struct Lease {
+    keys: Keys,
+    /// The hazard, if other leases can share its region.
+    cached: Option<&'static Hazard>,
+    /// With `cached`, the NIC. Without: `RELEASED`, `EMPTY`, or the hazard of a region of its own.
+    word: usize,
+}
+
+impl Lease {
+    #[inline(always)]
+    pub(super) fn cached(nic: u32, (keys, hazard): Hit) -> Self {
+        Self {
+            keys,
+            cached: Some(hazard),
+            word: nic as usize,
+        }
+    }
+
+    /// A lease on a region that goes, there and then, at its release.
+    pub(super) fn uncached(hazard: &'static Hazard) -> Self {
+        Self {
+            keys: Keys::default(),
+            cached: None,
+            word: ptr::from_ref(hazard).expose_provenance(),
+        }
+    }
+
+    pub(super) fn empty() -> Self {
+        Self {
+            keys: Keys::default(),
+            cached: None,
+            word: EMPTY,
+        }
+    }
+
+    /// Copies it field by field, so that an inlined hit's lease need not share its place in memory.
+    #[inline(always)]
+    pub(crate) fn into_registers(self) -> Self {
+        let this = std::mem::ManuallyDrop::new(self);
+        let keys = Keys {
+            lkey: this.keys.lkey,
+            rkey: this.keys.rkey,
+        };
+        Self {
+            keys,
+            cached: this.cached,
+            word: this.word,
+        }
+    }
+
+    pub(super) fn with_keys(mut self, keys: Keys) -> Self {
+        self.keys = keys;
+        self
+    }
+
+    /// For an uncached lease whose region has been published.
+    pub(super) fn into_cached(mut self, nic: u32) -> Self {
+        (self.cached, self.word) = (self.hazard(), nic as usize);
+        self
+    }
+
+    fn hazard(&self) -> Option<&'static Hazard> {
+        let uncached = || {
+            // SAFETY: a word above `EMPTY` is a hazard's address, and hazards are never unmapped.
+            (self.word > EMPTY).then(|| unsafe { &*ptr::with_exposed_provenance(self.word) })
+        };
+        self.cached.or_else(uncached)
+    }
+
+    /// None if it is empty, released or inherited.
+    #[inline]
+    pub(crate) fn region(&self) -> Option<RegionRef<'_>> {
+        // SAFETY: the lease keeps its hazard set, and a domain lasts until no hazard is.
+        unsafe { RegionRef::of(self.hazard()?) }
+    }
+
+    /// The keys for the NIC that it was acquired on. Those of an empty range are zero.
+    #[inline]
+    pub fn keys(&self) -> Keys {
+        self.keys
+    }
+
+    /// The keys of another NIC for the same bytes, which is registered with now if need be.
+    ///
+    /// Fails with `ESTALE` if the pages behind these bytes are known to have changed.
+    pub fn keys_for(&self, nic: Nic) -> Result<Keys> {
+        let Some(region) = self.region() else {
+            return self.check_empty().map(|()| Keys::default());
+        };
+        if self.nic() == Some(nic) {
+            return Ok(self.keys);
+        }
+        // SAFETY: a hazard's owner is its domain, which lasts until no hazard is set.
+        let store = unsafe { &*region.hazard().owner().cast::<Store>() };
+        keys_for(store, region, nic.index())
+    }
+
+    /// Explains a lease that holds no region.
+    pub(crate) fn check_empty(&self) -> Result<()> {
+        match (self.cached, self.word) {
+            (None, EMPTY) => Ok(()),
+            (None, RELEASED) => {
+                Err(Error::invalid("the lease has been released").remedy("acquire it again"))
+            }
+            _ => Err(Error::inherited("lease")),
+        }
+    }
+
+    /// The NIC that it was acquired on, unless its range is empty.
+    pub fn nic(&self) -> Option<Nic> {
+        match self.cached {
+            Some(_) => Some(Nic::new(self.word as u32)),
+            None => Some(Nic::new(self.region()?.payload().mrs.first()?.nic)),
+        }
+    }
+
+    /// The bytes that [`keys`](Self::keys) cover: those asked for, and often more.
+    pub fn range(&self) -> Range<usize> {
+        self.region().map_or(0..0, RegionRef::range)
+    }
+
+    /// The rights of its keys: those asked for, and any that a caller asked for the same pages.
+    pub fn access(&self) -> Access {
+        Access::from_bits_truncate(self.region().map_or(0, RegionRef::rights))
+    }
+
+    /// The registrar's handle for its keys: the `struct ibv_mr *` of a verbs NIC, or zero if the
+    /// module made the MR.
+    pub fn cookie(&self) -> usize {
+        let mr = self
+            .region()
+            .zip(self.nic())
+            .and_then(|(region, nic)| region.payload().mrs.get(nic.index()));
+        mr.map_or(0, |mr| mr.registration.cookie)
+    }
+}
+
+impl Drop for Lease {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.cached {
+            Some(hazard) if hazard.clear() => finish_release(hazard),
+            Some(_) => {}
+            None => release_uncached(self.word),
+        }
+    }
+}
+
+/// A store that is kept alive.
+struct Found(Arc<SharedStore>);
+
+impl Deref for Found {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        (*self.0).as_ref()
+    }
+}
+
+// Both are `extern "C"` so that they cannot unwind, which lets a release end in a jump to them.
+
+#[cold]
+extern "C" fn finish_release(hazard: &'static Hazard) {
+    let _no_cancel = NoCancel::new();
+    cache::finish_release(hazard, |owner| STORES.find(owner).map(Found));
+}
+
+#[cold]
+extern "C" fn release_uncached(word: usize) {
+    let lease = std::mem::ManuallyDrop::new(Lease {
+        keys: Keys::default(),
+        cached: None,
+        word,
+    });
+    if let Some(hazard) = lease.region().map(RegionRef::hazard) {
+        let _no_cancel = NoCancel::new();
+        STORES
+            .find(hazard.owner())
+            .into_iter()
+            .for_each(|owner| Found(owner).release_now(hazard));
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Lease");
+        fields
+            .field("keys", &self.keys)
+            .field("range", &self.range())
+            .finish_non_exhaustive()
+    }
+}

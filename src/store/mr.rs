@@ -1,0 +1,142 @@
+//! A region's registrations: one memory region (MR) for each NIC that has needed it.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, OnceLock};
+
+use crate::sys::heap::try_box;
+use crate::sys::sync::lock;
+use crate::{Error, Registration, Result};
+
+const NICS_PER_GROUP: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mr {
+    pub(crate) registration: Registration,
+    pub(super) nic: u32,
+    /// The module made it, and destroys it with the region.
+    pub(super) in_kernel: bool,
+}
+
+#[derive(Default)]
+struct Group {
+    mrs: [OnceLock<Mr>; NICS_PER_GROUP],
+    next: OnceLock<Box<Group>>,
+}
+
+/// What a region with one NIC does not pay for.
+#[derive(Default)]
+struct Others {
+    by_nic: Group,
+    /// A bit for each NIC that a thread is registering the region with.
+    claimed: AtomicU64,
+    /// MRs of single leases' bytes, where the whole region could not be registered.
+    parts: Mutex<HashMap<(u32, Range<usize>), Mr>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Mrs {
+    first: OnceLock<Mr>,
+    others: OnceLock<Box<Others>>,
+}
+
+fn get_or_make<T: Default>(cell: &OnceLock<Box<T>>) -> Result<&T> {
+    if cell.get().is_none() {
+        let _ = cell.set(try_box(T::default()).map_err(|_| Error::out_of_memory())?);
+    }
+    Ok(cell.wait())
+}
+
+impl Mrs {
+    /// That of the NIC that the region was made for.
+    pub(super) fn first(&self) -> Option<&Mr> {
+        self.first.get()
+    }
+
+    pub(super) fn set_first(&self, mr: Mr) {
+        let _ = self.first.set(mr);
+    }
+
+    /// A NIC's MR of the whole region.
+    #[inline]
+    pub(crate) fn get(&self, nic: u32) -> Option<&Mr> {
+        self.first()
+            .filter(|first| first.nic == nic)
+            .or_else(|| self.other(nic))
+    }
+
+    #[inline(always)]
+    pub(super) fn other(&self, nic: u32) -> Option<&Mr> {
+        let (mut group, mut index) = (&self.others.get()?.by_nic, nic as usize);
+        while index >= NICS_PER_GROUP {
+            (group, index) = (group.next.get()?, index - NICS_PER_GROUP);
+        }
+        group.mrs[index].get()
+    }
+
+    /// Where another NIC's MR of the whole region goes.
+    pub(super) fn cell(&self, nic: u32) -> Result<&OnceLock<Mr>> {
+        let mut group = &get_or_make(&self.others)?.by_nic;
+        for _ in 0..nic as usize / NICS_PER_GROUP {
+            group = get_or_make(&group.next)?;
+        }
+        Ok(&group.mrs[nic as usize % NICS_PER_GROUP])
+    }
+
+    /// After [`Self::cell`], says that this thread will fill it. False if another has said so.
+    pub(super) fn claim(&self, nic: u32) -> bool {
+        self.others
+            .get()
+            .is_some_and(|others| others.claimed.fetch_or(1 << nic, SeqCst) >> nic & 1 == 0)
+    }
+
+    pub(super) fn unclaim(&self, nic: u32) {
+        self.others
+            .get()
+            .inspect(|others| _ = others.claimed.fetch_and(!(1 << nic), SeqCst));
+    }
+
+    /// The MRs of the whole region.
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Mr> {
+        let first = self.others.get().map(|others| &others.by_nic);
+        let groups = std::iter::successors(first, |group| group.next.get().map(Box::as_ref));
+        self.first().into_iter().chain(
+            groups
+                .flat_map(|group| &group.mrs)
+                .filter_map(OnceLock::get),
+        )
+    }
+
+    pub(super) fn part(&self, nic: u32, part: &Range<usize>) -> Option<Mr> {
+        lock(&self.others.get()?.parts)
+            .get(&(nic, part.clone()))
+            .copied()
+    }
+
+    /// Keeps the MR of a part, unless there is one already, which it then gives.
+    pub(super) fn add_part(&self, part: &Range<usize>, mr: Mr) -> Result<Option<Mr>> {
+        let mut parts = lock(&get_or_make(&self.others)?.parts);
+        parts.try_reserve(1).map_err(|_| Error::out_of_memory())?;
+        let earlier = parts.get(&(mr.nic, part.clone())).copied();
+        parts.entry((mr.nic, part.clone())).or_insert(mr);
+        Ok(earlier)
+    }
+
+    /// Each MR with the bytes that it covers. Only for a region that is being destroyed.
+    pub(super) fn take_all(
+        &self,
+        whole: &Range<usize>,
+    ) -> impl Iterator<Item = (Mr, Range<usize>)> {
+        let parts = self
+            .others
+            .get()
+            .map(|others| std::mem::take(&mut *lock(&others.parts)));
+        let parts = parts
+            .into_iter()
+            .flatten()
+            .map(|((_, part), mr)| (mr, part));
+        self.iter().map(|&mr| (mr, whole.clone())).chain(parts)
+    }
+}

@@ -1,0 +1,116 @@
+//! A request that has missed.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::state::Store;
+use crate::cache::Query;
+use crate::hmem::Kind;
+use crate::sys::page::page_size;
+use crate::watch::DmaBuf;
+use crate::{Access, Error, Result};
+
+/// After this many registrations that a change overtook, the next is not watched or cached.
+const WATCHED_ATTEMPTS: u32 = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Cache,
+    /// As `Cache`, but host memory is reused only if it is pre-registered, and is never kept.
+    Distrust,
+    Exact,
+    Preregister,
+}
+
+/// A request, and how far the attempts to serve it have come.
+pub(crate) struct Miss {
+    pub(super) query: Query,
+    pub(super) purpose: Purpose,
+    pub(super) dmabuf: Option<Arc<DmaBuf>>,
+    pub(super) hint: Option<Kind>,
+    pub(super) attempts: u32,
+    /// The address has turned out to be host memory, so this process's mappings can explain a failure.
+    pub(super) is_host_memory: bool,
+}
+
+impl Miss {
+    pub(crate) fn new(mut query: Query, purpose: Purpose) -> Self {
+        query.rights = Access::from_bits_retain(query.rights).with_implied().bits();
+        Self {
+            query,
+            purpose,
+            dmabuf: None,
+            hint: None,
+            attempts: 0,
+            is_host_memory: false,
+        }
+    }
+
+    pub(crate) fn hinted(self, hint: Option<Kind>) -> Self {
+        Self { hint, ..self }
+    }
+
+    /// Its address is then an offset in `dmabuf`.
+    pub(crate) fn in_dmabuf(self, dmabuf: Arc<DmaBuf>) -> Self {
+        Self {
+            dmabuf: Some(dmabuf),
+            ..self
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> Range<usize> {
+        self.query.addr..self.query.addr + self.query.len
+    }
+
+    /// Whether the next attempt relies on a watch.
+    pub(super) fn is_watched(&self) -> bool {
+        self.attempts < WATCHED_ATTEMPTS
+    }
+
+    pub(super) fn stop_watching(&mut self) {
+        self.attempts = self.attempts.max(WATCHED_ATTEMPTS);
+    }
+
+    /// Whether even attempts that relied on no watch have been overtaken by changes.
+    pub(super) fn is_hopeless(&self) -> bool {
+        self.attempts > 2 * WATCHED_ATTEMPTS
+    }
+
+    pub(super) fn writes(&self) -> bool {
+        self.query.rights & Access::LOCAL_WRITE.bits() != 0
+    }
+
+    pub(crate) fn check(&self, store: &Store) -> Result<()> {
+        let Query {
+            nic,
+            addr,
+            len,
+            rights,
+        } = self.query;
+        store.check_usable()?;
+        store.nics().get(nic)?;
+        if Access::from_bits(rights).is_none() {
+            return Err(Error::invalid(format_args!(
+                "{:#x} is not an access flag",
+                rights & !Access::all().bits()
+            ))
+            .remedy("combine only LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ and REMOTE_ATOMIC"));
+        }
+        if len == 0 {
+            return Ok(());
+        }
+        if addr == 0 && self.dmabuf.is_none() {
+            return Err(Error::invalid("the address is null").remedy("pass the buffer's address"));
+        }
+        if addr
+            .checked_add(len)
+            .and_then(|end| end.checked_add(page_size()))
+            .is_none()
+            || len > isize::MAX as usize
+        {
+            return Err(Error::invalid("the range wraps around the address space")
+                .remedy("check the length"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! The parts of a domain that its leases need, and so may outlast its handles.
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::counters::Counters;
+use super::huge_pages;
+use super::limits::Limits;
+use super::listeners::Listeners;
+use super::mr::Mr;
+use super::nics::Nics;
+use super::record::{Locked, Record};
+use super::registry::Registry;
+use crate::cache::{Cache, HazardPool, Owner, RegionId};
+use crate::callback::assert_no_lock_held;
+use crate::sys::fork::{Generation, PerProcess};
+use crate::sys::membarrier;
+use crate::watch::{Validators, Watched};
+use crate::{Error, ErrorKind, Result};
+
+/// Keeps alive whatever begins with a [`Store`].
+pub(crate) type SharedStore = dyn AsRef<Store> + Send + Sync;
+
+/// Each store, until it is closed and its last lease is released.
+pub(super) static STORES: Registry<SharedStore> = Registry::new();
+static HAZARDS: PerProcess<HazardPool> = PerProcess::new();
+
+#[repr(C)]
+pub(crate) struct Store {
+    // First, so that a C handle is the address of what a hit reads, and so that it is dropped
+    // ahead of the status words that its regions point at.
+    cache: Cache<Record>,
+    validators: Validators,
+    nics: Nics,
+    listeners: Listeners,
+    limits: Limits,
+    counters: Counters,
+    generation: Generation,
+}
+
+impl Store {
+    pub(crate) fn new(validators: Validators, limits: Limits) -> Result<Self> {
+        huge_pages::prepare();
+        let cache = Cache::new(
+            limits.read(STORES.len() + 1),
+            !membarrier::enable(),
+            HAZARDS.get(),
+        );
+        Ok(Self {
+            cache: cache.map_err(Error::out_of_resources)?,
+            validators,
+            nics: Nics::default(),
+            listeners: Listeners::default(),
+            limits,
+            counters: Counters::default(),
+            generation: Generation::now(),
+        })
+    }
+
+    /// Lets leases outlast `owner`, whose first field is its store. Do it before the first lease.
+    pub(crate) fn keep_alive(owner: Arc<SharedStore>) {
+        assert!(ptr::addr_eq(Arc::as_ptr(&owner), (*owner).as_ref()));
+        STORES.insert(owner);
+    }
+
+    #[inline]
+    pub(crate) fn validators(&self) -> &Validators {
+        &self.validators
+    }
+
+    pub(crate) fn nics(&self) -> &Nics {
+        &self.nics
+    }
+
+    pub(crate) fn listeners(&self) -> &Listeners {
+        &self.listeners
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
+    /// Fails in a forked child, and once it is closed.
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        if self.is_inherited() {
+            return Err(Error::inherited("domain"));
+        }
+        if self.cache.is_closed() {
+            return Err(
+                Error::new(ErrorKind::InvalidInput, libc::EBADF, "the domain is closed")
+                    .remedy("open another"),
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn deregister(&self, mr: &Mr, range: &Range<usize>) {
+        self.nics.deregister(mr);
+        self.counters
+            .registered_bytes
+            .fetch_sub(range.len() as u64, Relaxed);
+    }
+}
+
+impl Owner for Store {
+    type Payload = Record;
+
+    #[inline(always)]
+    fn cache(&self) -> &Cache<Record> {
+        &self.cache
+    }
+
+    /// Unlocking may run callbacks, so no other lock may be held either.
+    #[track_caller]
+    fn lock(&self) -> Locked<'_> {
+        assert_no_lock_held();
+        self.update(self.cache.lock())
+    }
+
+    #[inline]
+    fn apply_changes(&self, cache: &mut Locked<'_>) {
+        let queue = self.validators.queue();
+        if !queue.is_empty() {
+            queue.drain(|change| {
+                cache.invalidate(&change.range, |record| {
+                    record.validator.is_changed_by(change.kind)
+                })
+            });
+        }
+    }
+
+    fn destroy(&self, id: RegionId, range: Range<usize>, record: &Record) {
+        self.counters
+            .last_destroyed_bytes
+            .store(range.len() as u64, Relaxed);
+        for (mr, bytes) in record.mrs.take_all(&range) {
+            self.listeners.announce(&mr, &bytes);
+            self.deregister(&mr, &bytes);
+        }
+        self.validators.release(Watched {
+            id,
+            range: range.clone(),
+            validator: &record.validator,
+        });
+        if let Some(shift) = record.huge_page_shift() {
+            huge_pages::release(&range, shift);
+        }
+        if record.mrs.first().is_some() {
+            self.counters.regions.fetch_sub(1, Relaxed);
+            self.counters
+                .pinned_bytes
+                .fetch_sub(range.len() as u64, Relaxed);
+        }
+        membarrier::report_failure();
+    }
+
+    /// The caller keeps the store alive.
+    fn finish(&self) {
+        if let Some(module) = self.validators.module() {
+            // A forked child may keep the file open, and with it the caller's protection domains.
+            let _ = module.close();
+        }
+        STORES.remove(self.address());
+    }
+}

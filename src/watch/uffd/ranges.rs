@@ -1,0 +1,178 @@
+//! Which addresses are watched, and by which descriptor.
+//!
+//! A watched mapping does not merge with its neighbours, so each range here can cost the process
+//! two mappings. The list never grows past its capacity, which bounds that cost, and lets the
+//! reader change it without allocating.
+
+use std::collections::TryReserveError;
+use std::ops::Range;
+
+/// The ranges cost at most a tenth of `vm.max_map_count`.
+const SHARE: usize = 2 * 10;
+/// Inserting moves the rest of the list.
+const MOST: usize = 1 << 14;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Entry {
+    pub(super) range: Range<usize>,
+    /// None once it has been given up. Its ends may still not merge, so it still counts.
+    pub(super) descriptor: Option<u8>,
+}
+
+/// In order of address, and disjoint.
+pub(super) struct Ranges {
+    entries: Vec<Entry>,
+    capacity: usize,
+    /// Where the search for a range that was given up, and is gone, goes on.
+    next_to_check: usize,
+}
+
+impl Ranges {
+    pub(super) fn new(most_mappings: usize) -> Result<Self, TryReserveError> {
+        let (mut entries, capacity) = (Vec::new(), MOST.min(most_mappings / SHARE));
+        entries.try_reserve_exact(capacity)?;
+        Ok(Self {
+            entries,
+            capacity,
+            next_to_check: 0,
+        })
+    }
+
+    /// Whether a new mapping may be watched. The rest of the capacity is for holes in old ones.
+    pub(super) fn has_room(&self) -> bool {
+        self.entries.len() < self.capacity - self.capacity / 8
+    }
+
+    fn positions(&self, range: &Range<usize>) -> Range<usize> {
+        let first = self
+            .entries
+            .partition_point(|entry| entry.range.end <= range.start);
+        first..first + self.entries[first..].partition_point(|entry| entry.range.start < range.end)
+    }
+
+    pub(super) fn overlapping(&self, range: &Range<usize>) -> &[Entry] {
+        &self.entries[self.positions(range)]
+    }
+
+    pub(super) fn descriptor_at(&self, addr: usize) -> Option<u8> {
+        self.overlapping(&(addr..addr.saturating_add(1)))
+            .first()?
+            .descriptor
+    }
+
+    /// The entries under `range`, if they leave no gap in it.
+    pub(super) fn covering(&self, range: &Range<usize>) -> Option<&[Entry]> {
+        let entries = self.overlapping(range);
+        let is_whole = entries.first()?.range.start <= range.start
+            && range.end <= entries.last()?.range.end
+            && entries
+                .windows(2)
+                .all(|pair| pair[0].range.end == pair[1].range.start);
+        is_whole.then_some(entries)
+    }
+
+    /// Takes `range` out. If that would split an entry and there is no room, the entry is given
+    /// up instead, and returned as it was.
+    pub(super) fn remove(&mut self, range: &Range<usize>) -> Option<Entry> {
+        let positions = self.positions(range);
+        let entries = &self.entries[positions.clone()];
+        let (first, last) = (entries.first()?, entries.last()?);
+        let below = Entry {
+            range: first.range.start..range.start,
+            ..*first
+        };
+        let above = Entry {
+            range: range.end..last.range.end,
+            ..*last
+        };
+        let is_split = entries.len() == 1 && !below.range.is_empty() && !above.range.is_empty();
+        if is_split && (self.entries.len() == self.capacity || first.descriptor.is_none()) {
+            let was = first.clone();
+            self.entries[positions.start].descriptor = None;
+            return Some(was);
+        }
+        self.entries.drain(positions.clone());
+        for rest in [above, below]
+            .into_iter()
+            .filter(|rest| !rest.range.is_empty())
+        {
+            self.entries.insert(positions.start, rest);
+        }
+        None
+    }
+
+    /// Records one mapping, in place of whatever was there. False if there is no room.
+    pub(super) fn set(&mut self, range: &Range<usize>, descriptor: u8) -> bool {
+        if self.entries.len() + 2 > self.capacity {
+            return false;
+        }
+        if let Some(around) = self.remove(range) {
+            // It had been given up already, and so was not split.
+            self.remove(&(range.start..around.range.end));
+            let above = range.end..around.range.end;
+            self.entries.insert(
+                self.positions(&above).start,
+                Entry {
+                    range: above,
+                    descriptor: None,
+                },
+            );
+        }
+        let entry = Entry {
+            range: range.clone(),
+            descriptor: Some(descriptor),
+        };
+        self.entries.insert(self.positions(range).start, entry);
+        true
+    }
+
+    /// Makes one entry of the two that meet at `addr`, whose mappings have merged.
+    pub(super) fn join_at(&mut self, addr: usize) {
+        let positions = self.positions(&(addr - 1..addr + 1));
+        if let [below, above] = &mut self.entries[positions.clone()]
+            && below.descriptor == above.descriptor
+        {
+            below.range.end = above.range.end;
+            self.entries.remove(positions.end - 1);
+        }
+    }
+
+    /// The next range in turn, of a few, that was given up.
+    pub(super) fn next_given_up(&mut self) -> Option<Range<usize>> {
+        (0..self.entries.len().min(64)).find_map(|_| {
+            self.next_to_check = (self.next_to_check + 1) % self.entries.len();
+            let entry = &self.entries[self.next_to_check];
+            entry.descriptor.is_none().then(|| entry.range.clone())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_map_of_pages_and_never_grows() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let (mut ranges, mut model) = (Ranges::new(12 * SHARE).unwrap(), [None; 200]);
+        let (buffer, mut given_up) = (ranges.entries.as_ptr(), 0);
+        for _ in 0..20_000 {
+            let (start, descriptor) = (random.usize(1..199), random.u8(0..2));
+            let range = start..200.min(start + 1 + random.usize(0..6).pow(2));
+            match random.u8(0..4) {
+                0 => ranges.join_at(start),
+                1 if ranges.set(&range, descriptor) => model[range].fill(Some(descriptor)),
+                1 => {}
+                _ => {
+                    let lost = ranges
+                        .remove(&range)
+                        .inspect(|entry| given_up += u32::from(entry.descriptor.is_some()));
+                    model[lost.map_or(range, |entry| entry.range)].fill(None);
+                }
+            }
+            assert!((0..200).map(|page| ranges.descriptor_at(page)).eq(model));
+            assert!(ranges.entries.len() <= 12 && ranges.entries.as_ptr() == buffer);
+        }
+        assert!(given_up > 0);
+    }
+}

@@ -1,0 +1,312 @@
+//! The part of the watch that a process's domains share, since a mapping has one userfaultfd.
+//!
+//! The descriptors and their reader last as long as the process: a forked child may keep them
+//! open, and with no reader the parent's `munmap` would hang.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use memmap2::MmapMut;
+use nix::errno::Errno;
+
+use super::descriptors::{Descriptors, FOR_FILES};
+use super::pages::{Layout, WatchedPages};
+use super::ranges::Ranges;
+use super::reader::Reader;
+use super::survey::{Candidate, Refusals, Survey};
+use crate::error::errno_of;
+use crate::sys::page::page_size;
+use crate::sys::sync::lock;
+use crate::sys::thread::Thread;
+use crate::sys::uffd::{Probe, Uffd};
+use crate::sys::{heap, maps};
+use crate::watch::check::Verdict;
+use crate::watch::queue::ChangeKind;
+use crate::{Error, ErrorKind, Result};
+
+const READER_STACK: usize = 128 << 10;
+/// How often a mapping is armed again when another thread changes it meanwhile.
+const ARMING_ATTEMPTS: usize = 3;
+
+pub(super) struct Shared {
+    descriptors: Descriptors,
+    reader: Reader,
+    survey: Survey,
+    /// One system call can probe any number of mappings.
+    can_scan: bool,
+    /// Locked while a mapping is armed.
+    arming: Mutex<Refusals>,
+}
+
+fn unavailable(error: impl Into<io::Error>, cause: &str) -> Error {
+    Error::new(ErrorKind::Unavailable, errno_of(&error.into()), cause)
+}
+
+fn is_under_valgrind() -> bool {
+    std::env::var_os("LD_PRELOAD").is_some_and(|list| list.to_string_lossy().contains("vgpreload_"))
+}
+
+impl Shared {
+    pub(super) fn start() -> Result<Arc<Self>> {
+        if is_under_valgrind() {
+            let cause = "valgrind runs one thread at a time, so an unmap could wait for ever";
+            return Err(unavailable(Errno::EOPNOTSUPP, cause).remedy("use another watch"));
+        }
+        let can_watch_files = Uffd::open(true).is_ok();
+        let survey = Survey::new(can_watch_files).map_err(|error| {
+            unavailable(error, "cannot read this process's mappings").remedy("mount /proc")
+        })?;
+        let descriptors =
+            Descriptors::new(can_watch_files && survey.is_exact()).map_err(|errno| {
+                unavailable(errno, "cannot open a userfaultfd").remedy(
+                    "it needs Linux 5.13 or later, and a seccomp profile that allows userfaultfd",
+                )
+            })?;
+        let can_scan = try_the_probes(&descriptors, &survey).map_err(|error| {
+            unavailable(
+                error,
+                "this kernel's userfaultfd cannot watch anonymous memory",
+            )
+            .remedy("use a kernel with userfaultfd write-protect support, or load the module")
+        })?;
+        let ranges = Ranges::new(maps::most_mappings()).map_err(|_| Error::out_of_memory())?;
+        let shared = Arc::new(Self {
+            descriptors,
+            reader: Reader::new(ranges),
+            survey,
+            can_scan,
+            arming: Mutex::default(),
+        });
+        let own = Arc::clone(&shared);
+        Thread::spawn(
+            c"pinfold-uffd",
+            READER_STACK,
+            || (),
+            move |()| own.reader.run(&own.descriptors),
+        )
+        .map_err(|error| unavailable(error, "cannot start the userfaultfd reader"))?;
+        Ok(shared)
+    }
+
+    pub(super) fn reader(&self) -> &Reader {
+        &self.reader
+    }
+
+    pub(super) fn layout(&self, pages: &Range<usize>) -> Option<Layout> {
+        Layout::of(self.reader.lock().ranges.covering(pages)?)
+    }
+
+    /// Whether pages lie in mappings that are still watched, with no event on its way. An event that
+    /// has been read is not counted. It takes one system call for each descriptor or listed mapping.
+    #[inline]
+    pub(super) fn probe(&self, watched: &WatchedPages, pages: &Range<usize>) -> Verdict {
+        if watched.descriptors.is_power_of_two()
+            && watched.is_one_piece(pages)
+            && let Some(uffd) = self.descriptors.get(watched.descriptors.ilog2() as u8)
+        {
+            match uffd.probe(pages) {
+                Probe::Watched => return Verdict::Valid,
+                Probe::EventInFlight => return Verdict::Unknown,
+                // `mprotect` and the like split a mapping with no event.
+                Probe::Unwatched => {}
+            }
+        }
+        self.probe_many(watched, pages)
+    }
+
+    #[inline(never)]
+    fn probe_many(&self, watched: &WatchedPages, pages: &Range<usize>) -> Verdict {
+        // In this order: once no event is on its way, what was watched before has not been replaced.
+        match self.is_watched(watched, pages) {
+            true if self
+                .descriptors
+                .each(watched.descriptors)
+                .all(Uffd::is_quiet) =>
+            {
+                Verdict::Valid
+            }
+            true => Verdict::Unknown,
+            false => Verdict::Changed,
+        }
+    }
+
+    fn is_watched(&self, watched: &WatchedPages, pages: &Range<usize>) -> bool {
+        match self.survey.pagemap().filter(|_| self.can_scan) {
+            Some(pagemap) => pagemap.is_all_watched(pages),
+            None => {
+                !watched.has_many_seams()
+                    && watched
+                        .pieces(pages)
+                        .all(|piece| self.descriptors.is_watched(&piece))
+            }
+        }
+    }
+
+    /// Whether hits on these pages can be probed at a bounded cost.
+    pub(super) fn can_probe(&self, watched: &WatchedPages) -> bool {
+        self.can_scan || !watched.has_many_seams()
+    }
+
+    /// Whether pages are watched, however their mappings have been split. Halving finds a seam in
+    /// two probes for each doubling of the length.
+    pub(super) fn is_watched_in_any_pieces(&self, pages: &Range<usize>) -> bool {
+        if let Some(pagemap) = self.survey.pagemap().filter(|_| self.can_scan) {
+            return pagemap.is_all_watched(pages);
+        }
+        let middle = pages.start + pages.len() / page_size() / 2 * page_size();
+        self.descriptors.is_watched(pages)
+            || middle > pages.start
+                && self.is_watched_in_any_pieces(&(pages.start..middle))
+                && self.is_watched_in_any_pieces(&(middle..pages.end))
+    }
+
+    /// Watches the whole mappings around these pages, if all of them can be.
+    pub(super) fn arm(&self, pages: &Range<usize>) -> Option<()> {
+        let mut refusals = lock(&self.arming);
+        let mut rest = pages.clone();
+        while !rest.is_empty() {
+            let mut attempts = 0..ARMING_ATTEMPTS;
+            rest.start = loop {
+                attempts.next()?;
+                self.check_room(&rest)?;
+                let mapping = self.survey.candidate(&rest, &mut refusals)?;
+                if self.arm_mapping(&mapping, &rest, &mut refusals)? {
+                    break mapping.range.end;
+                }
+            };
+        }
+        Some(())
+    }
+
+    fn check_room(&self, pages: &Range<usize>) -> Option<()> {
+        let mut watching = self.reader.lock();
+        if watching.ranges.has_room() || watching.ranges.descriptor_at(pages.start).is_some() {
+            return Some(());
+        }
+        let given_up = watching.ranges.next_given_up()?;
+        drop(watching);
+        if !is_mapped(given_up.start) && !is_mapped(given_up.end - page_size()) {
+            self.reader
+                .lock()
+                .forget(&given_up, ChangeKind::Unwatched, &self.descriptors);
+        }
+        self.reader.lock().ranges.has_room().then_some(())
+    }
+
+    /// False if another thread changed the mapping meanwhile. None if it cannot be watched.
+    fn arm_mapping(
+        &self,
+        mapping: &Candidate,
+        pages: &Range<usize>,
+        refusals: &mut Refusals,
+    ) -> Option<bool> {
+        let (descriptors, page) = (&self.descriptors, page_size());
+        let mut own = mapping.range.clone();
+        let is_main_heap = own.end == heap::program_break();
+        let reservation = self.survey.reservation_after(&own);
+        let with_reservation =
+            |own: &Range<usize>| own.start..reservation.as_ref().map_or(own.end, |rest| rest.end);
+
+        let mut watching = self.reader.lock();
+        watching
+            .is_quiet_under(&own, None, descriptors)
+            .then_some(())?;
+        watching.arming = Some(with_reservation(&own));
+        let before = watching
+            .ranges
+            .overlapping(&own)
+            .iter()
+            .find_map(|entry| entry.descriptor);
+        let below = watching.ranges.descriptor_at(own.start.wrapping_sub(1));
+        drop(watching);
+        if before.is_some() && !descriptors.is_watched(&(pages.start..pages.start + page)) {
+            // Its regions would pass their probes again.
+            let mut watching = self.reader.lock();
+            watching.forget(&own, ChangeKind::Uffd, descriptors);
+            watching.arming = Some(with_reservation(&own));
+        } else if before.is_some() {
+            return self.record(&own, &own, descriptors.watch(&own, before?).ok()?);
+        }
+
+        // The main heap grows by extending its last page's mapping. While that is not watched, the
+        // pieces have one `anon_vma`, and merge again when they are.
+        if is_main_heap && pages.end < own.end {
+            own.end -= page;
+        }
+        let first = match below.filter(|_| is_main_heap) {
+            _ if mapping.is_program_data => descriptors.open(FOR_FILES).ok().map(|_| FOR_FILES)?,
+            Some(number) => number,
+            None => descriptors.of_this_thread(),
+        };
+        let all = with_reservation(&own);
+        let number = descriptors.watch(&all, first).inspect_err(|&errno| {
+            if errno == Errno::EINVAL {
+                refusals.add(&mapping.range, false);
+            }
+        });
+        let number = number.ok()?;
+        if !self.survey.is_exact() && !descriptors.is_watched(&(pages.start..pages.start + page)) {
+            // A private mapping of shared memory, which the survey took for anonymous.
+            refusals.add(&mapping.range, false);
+            let _ = descriptors.get(number)?.unwatch(&all);
+            return None;
+        }
+        self.record(&own, &all, number)
+    }
+
+    /// Lists `all` as watched, if `own` is still one mapping, and so of the kind that was surveyed.
+    fn record(&self, own: &Range<usize>, all: &Range<usize>, number: u8) -> Option<bool> {
+        let page = page_size();
+        if !self.descriptors.is_watched(own) {
+            return Some(false);
+        }
+        let mut watching = self.reader.lock();
+        if watching.arming.take().is_none() {
+            return Some(false);
+        }
+        watching.ranges.set(all, number).then_some(())?;
+        let has_neighbour = [all.start.wrapping_sub(1), all.end]
+            .map(|addr| watching.ranges.descriptor_at(addr) == Some(number));
+        drop(watching);
+        for (seam, _) in [all.start, all.end]
+            .into_iter()
+            .zip(has_neighbour)
+            .filter(|&(_, has)| has)
+        {
+            if self.descriptors.is_watched(&(seam - page..seam + page)) {
+                self.reader.lock().ranges.join_at(seam);
+            }
+        }
+        Some(true)
+    }
+}
+
+fn is_mapped(page: usize) -> bool {
+    // SAFETY: it writes one byte, for the one page.
+    unsafe { libc::mincore(page as _, page_size(), &mut 0) == 0 }
+}
+
+/// The probes rest on which errors a kernel gives, so see that this one gives them. Says whether
+/// the scan works too.
+fn try_the_probes(descriptors: &Descriptors, survey: &Survey) -> io::Result<bool> {
+    let (page, uffd) = (MmapMut::map_anon(page_size())?, descriptors.open(0)?);
+    let range = page.as_ptr().addr()..page.as_ptr().addr() + page.len();
+    let answers = || {
+        let scan = survey
+            .pagemap()
+            .is_some_and(|pagemap| pagemap.is_all_watched(&range));
+        ((uffd.probe(&range), descriptors.is_watched(&range)), scan)
+    };
+    let before = answers();
+    uffd.watch(&range)?;
+    let after = answers();
+    // Unmapping it while it is watched would wait for a reader.
+    if uffd.unwatch(&range).is_err() {
+        std::mem::forget(page);
+    }
+    match (before.0, after.0, uffd.is_quiet()) {
+        ((Probe::Unwatched, false), (Probe::Watched, true), true) => Ok(!before.1 && after.1),
+        _ => Err(Errno::EOPNOTSUPP.into()),
+    }
+}
