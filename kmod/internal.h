@@ -118,7 +118,7 @@ extern bool pinfold_kernel_registration;
 int pinfold_nics_init(void);
 void pinfold_nics_exit(void);
 int pinfold_nic_add(struct pinfold_context *ctx, struct pinfold_ioc_add_nic *cmd);
-void pinfold_nic_remove(struct pinfold_context *ctx, u32 number);
+int pinfold_nic_remove(struct pinfold_context *ctx, u32 number);
 struct pinfold_nic *pinfold_nic_get(struct pinfold_context *ctx, u32 number);
 void pinfold_nic_put(struct pinfold_nic *nic);
 

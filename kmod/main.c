@@ -18,6 +18,7 @@ union pinfold_cmd {
 	struct pinfold_ioc_unpin unpin;
 	struct pinfold_ioc_check check;
 	struct pinfold_ioc_add_nic add_nic;
+	struct pinfold_ioc_remove_nic remove_nic;
 	struct pinfold_ioc_register reg;
 	struct pinfold_ioc_ack ack;
 	struct pinfold_ioc_close close;
@@ -79,6 +80,11 @@ static int ioctl_add_nic(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 	return pinfold_nic_add(ctx, &cmd->add_nic);
 }
 
+static int ioctl_remove_nic(struct pinfold_context *ctx, union pinfold_cmd *cmd)
+{
+	return pinfold_nic_remove(ctx, cmd->remove_nic.nic);
+}
+
 static int ioctl_register(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 {
 	struct pinfold_region *region;
@@ -130,6 +136,7 @@ static const struct pinfold_op {
 	{ PINFOLD_IOC_REGISTER, ioctl_register, sizeof(struct pinfold_ioc_register), true },
 	{ PINFOLD_IOC_ACK, ioctl_ack, sizeof(struct pinfold_ioc_ack) },
 	{ PINFOLD_IOC_CLOSE, ioctl_close, sizeof(struct pinfold_ioc_close) },
+	{ PINFOLD_IOC_REMOVE_NIC, ioctl_remove_nic, sizeof(struct pinfold_ioc_remove_nic) },
 };
 
 static bool is_opener(const struct pinfold_context *ctx)

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
-/* A NIC: one of the caller's protection domains, held until the context or the device goes. */
+/* A NIC: one of the caller's protection domains, held until it, the context or the device goes. */
 #include <linux/cdev.h>
 #include <linux/file.h>
 #include <linux/module.h>
@@ -177,14 +177,15 @@ int pinfold_nic_add(struct pinfold_context *ctx, struct pinfold_ioc_add_nic *cmd
 	return err == -EBUSY ? -EDQUOT : err;
 }
 
-void pinfold_nic_remove(struct pinfold_context *ctx, u32 number)
+int pinfold_nic_remove(struct pinfold_context *ctx, u32 number)
 {
 	struct pinfold_nic *nic = xa_erase(&ctx->nics, number);
 
-	if (nic) {
-		detach(nic);
-		pinfold_nic_put(nic);
-	}
+	if (!nic)
+		return -ENOENT;
+	detach(nic);
+	pinfold_nic_put(nic);
+	return 0;
 }
 
 static int device_added(struct ib_device *device)

@@ -145,6 +145,18 @@ struct pinfold_ioc_add_nic {
 	__u32 out_nic;
 };
 
+/**
+ * struct pinfold_ioc_remove_nic - destroy a NIC's MRs, and let go of it
+ * @size: sizeof this struct
+ * @nic: from PINFOLD_IOC_ADD_NIC, which may then give the number again
+ *
+ * Regions stay pinned. A module from before this ioctl gives -ENOTTY.
+ */
+struct pinfold_ioc_remove_nic {
+	__u32 size;
+	__u32 nic;
+};
+
 #define PINFOLD_MR_LOCAL_WRITE 1
 #define PINFOLD_MR_REMOTE_WRITE 2
 #define PINFOLD_MR_REMOTE_READ 4
@@ -209,6 +221,7 @@ struct pinfold_ioc_close {
 #define PINFOLD_NR_REGISTER 0x45
 #define PINFOLD_NR_ACK 0x46
 #define PINFOLD_NR_CLOSE 0x47
+#define PINFOLD_NR_REMOVE_NIC 0x48
 
 #define PINFOLD_IOC_INFO _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_INFO)
 #define PINFOLD_IOC_PIN _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_PIN)
@@ -218,5 +231,6 @@ struct pinfold_ioc_close {
 #define PINFOLD_IOC_REGISTER _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_REGISTER)
 #define PINFOLD_IOC_ACK _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_ACK)
 #define PINFOLD_IOC_CLOSE _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_CLOSE)
+#define PINFOLD_IOC_REMOVE_NIC _IO(PINFOLD_IOC_TYPE, PINFOLD_NR_REMOVE_NIC)
 
 #endif /* _UAPI_LINUX_PINFOLD_H */

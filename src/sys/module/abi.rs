@@ -21,6 +21,7 @@ pub const PINFOLD_NR_ADD_NIC: u32 = 68;
 pub const PINFOLD_NR_REGISTER: u32 = 69;
 pub const PINFOLD_NR_ACK: u32 = 70;
 pub const PINFOLD_NR_CLOSE: u32 = 71;
+pub const PINFOLD_NR_REMOVE_NIC: u32 = 72;
 pub type __s32 = ::std::os::raw::c_int;
 pub type __u32 = ::std::os::raw::c_uint;
 pub type __u64 = ::std::os::raw::c_ulonglong;
@@ -67,6 +68,12 @@ pub struct pinfold_ioc_add_nic {
     pub pdn: __u32,
     pub device_index: __u32,
     pub out_nic: __u32,
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct pinfold_ioc_remove_nic {
+    pub size: __u32,
+    pub nic: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]

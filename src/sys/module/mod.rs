@@ -160,6 +160,15 @@ impl Module {
         .map(|reply| reply.out_nic)
     }
 
+    pub(crate) fn remove_nic(&self, nic: u32) -> nix::Result<()> {
+        ioctl!(
+            self.file,
+            PINFOLD_NR_REMOVE_NIC,
+            pinfold_ioc_remove_nic { nic: nic }
+        )
+        .map(drop)
+    }
+
     /// Gives the local and the remote key.
     pub(crate) fn register(
         &self,
