@@ -26,13 +26,33 @@ pub(crate) struct Hazard {
     /// The region whose refcount includes this hazard, and so must hear of its release.
     /// Written only under the cache's lock.
     reference: AtomicU32,
+    /// The lease's NIC, if `len` says so. Otherwise that is its region's first.
+    nic: AtomicU32,
     /// The next hazard of its block, in a ring.
     next: AtomicPtr<Hazard>,
     /// The address of the cache's [`Owner`](super::Owner).
     owner: AtomicPtr<()>,
 }
 
+/// In `Hazard::len`: `nic` is set. Each hit writes `len` anyway, so the fastest pays nothing for it.
+const HAS_NIC: usize = 1 << (usize::BITS - 1);
+
 impl Hazard {
+    pub(super) fn leased_len(&self) -> usize {
+        self.len.load(Relaxed) & !HAS_NIC
+    }
+
+    #[inline(always)]
+    pub(super) fn set_nic(&self, nic: u32) {
+        self.nic.store(nic, Relaxed);
+        self.len.store(self.len.load(Relaxed) | HAS_NIC, Release);
+    }
+
+    /// None stands for its region's first NIC.
+    pub(super) fn nic(&self) -> Option<u32> {
+        (self.len.load(Acquire) & HAS_NIC != 0).then(|| self.nic.load(Relaxed))
+    }
+
     /// Null in a forked child.
     pub(crate) fn owner(&self) -> *const () {
         self.owner.load(Relaxed)

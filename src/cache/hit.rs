@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::hazard::Hazard;
 use super::index::{Index, Tables};
 use super::per_thread::{EnteredBlocks, PerThread};
-use super::region::{HitMode, Region, RegionId};
+use super::region::{HitMode, Region, RegionId, has_ordering};
 use super::thread_table::ThreadTable;
 use crate::Keys;
 use crate::sys::platform::{self, AtomicBool, AtomicU32, AtomicUsize, fence};
@@ -123,7 +123,12 @@ impl<'a, T> RegionRef<'a, T> {
     /// The bytes that the lease was taken for.
     pub(crate) fn leased(self) -> Range<usize> {
         let addr = self.hazard.addr.load(Relaxed);
-        addr..addr + self.hazard.len.load(Relaxed)
+        addr..addr + self.hazard.leased_len()
+    }
+
+    /// Notes that the lease has the keys of `nic`, which need not be the region's first.
+    pub(crate) fn set_nic(self, nic: u32) {
+        self.hazard.set_nic(nic);
     }
 
     #[inline(always)]
@@ -183,12 +188,18 @@ impl<T: Payload> RegionRef<'_, T> {
             return Some(self.region.keys());
         }
         std::hint::cold_path();
-        if mode.is_probed() && !self.passes(mode, probe) {
+        // A region with relaxed ordering is always probed, so only this branch can meet one.
+        if mode.is_probed()
+            && !(has_ordering(self.rights(), query.rights) && self.passes(mode, probe))
+        {
             return None;
         }
         match mode.is_probed() && mode.nic() == query.nic {
             true => Some(self.region.keys()),
-            false => self.payload().other_keys(query.nic),
+            false => {
+                self.set_nic(query.nic);
+                self.payload().other_keys(query.nic)
+            }
         }
     }
 }

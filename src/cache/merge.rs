@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::locked::Locked;
-use super::region::RegionId;
+use super::region::{RegionId, has_ordering};
 
 /// A merged region is at most this many times as long as the request that made it.
 const GROWTH: usize = 2;
@@ -74,6 +74,7 @@ impl<T> Locked<'_, T> {
                     && own.end <= range.end
                     && cache.is_evictable(other)
                     && cache.rights(other) & !rights == 0
+                    && has_ordering(cache.rights(other), rights)
                     && cache.payload(other).is_some_and(&can_go)
                 {
                     cache.retire(other);

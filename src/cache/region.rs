@@ -15,6 +15,15 @@ pub(super) const NO_REGION: RegionId = RegionId::MAX;
 /// NIC numbers must fit in a [`HitMode`].
 pub(crate) const MAX_NICS: usize = 64;
 
+/// Among a region's rights: its keys have relaxed ordering.
+pub(crate) const RELAXED: u32 = 32;
+
+/// Whether a region with `rights` has the ordering that `asked` names.
+#[inline(always)]
+pub(crate) fn has_ordering(rights: u32, asked: u32) -> bool {
+    (rights ^ asked) & RELAXED == 0
+}
+
 /// How a region may be hit. A mode that equals a NIC's number needs no probe, so one comparison
 /// admits the fastest hit.
 #[derive(Clone, Copy, PartialEq, Eq)]

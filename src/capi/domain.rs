@@ -163,6 +163,24 @@ pub unsafe extern "C" fn pinfold_flush(domain: *mut pinfold_domain) -> c_int {
     call(|| unsafe { borrow(domain) }?.flush())
 }
 
+/// Deregisters idle regions, the least recently used first, until `bytes` are unpinned or none is
+/// left. `evicted`, unless NULL, gets how many bytes were.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_evict(
+    domain: *mut pinfold_domain,
+    bytes: u64,
+    evicted: *mut u64,
+) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe {
+        let done = borrow(domain)?.evict(bytes)?;
+        if !evicted.is_null() {
+            evicted.write(done);
+        }
+        Ok(())
+    })
+}
+
 /// Reads a counter: hits, misses, uncached, evictions, invalidations, registrations,
 /// kernel_registrations, regions, pinned_bytes, registered_bytes, leases, max_bytes, max_regions,
 /// or such as "nic0.registrations". Gives -ENOENT for any other name.

@@ -21,6 +21,8 @@ pub enum pinfold_access {
     PINFOLD_REMOTE_READ = 4,
     /// Peers may run atomics on it. Implies `PINFOLD_LOCAL_WRITE`.
     PINFOLD_REMOTE_ATOMIC = 8,
+    /// Not a right: the NIC may reorder its PCIe writes. Such keys serve only leases that ask for it.
+    PINFOLD_RELAXED_ORDERING = 32,
 }
 
 const _: () = {
@@ -28,6 +30,7 @@ const _: () = {
     assert!(pinfold_access::PINFOLD_REMOTE_WRITE as u32 == Access::REMOTE_WRITE.bits());
     assert!(pinfold_access::PINFOLD_REMOTE_READ as u32 == Access::REMOTE_READ.bits());
     assert!(pinfold_access::PINFOLD_REMOTE_ATOMIC as u32 == Access::REMOTE_ATOMIC.bits());
+    assert!(pinfold_access::PINFOLD_RELAXED_ORDERING as u32 == Access::RELAXED_ORDERING.bits());
 };
 
 /// One NIC's keys. They address memory by its virtual address, and a dma-buf by offset.
@@ -227,6 +230,33 @@ pub unsafe extern "C" fn pinfold_lease_keys(
         );
         Ok(())
     })
+}
+
+/// Makes one more lease with the same keys, which work until both are released. It registers nothing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_lease_clone(
+    lease: *const pinfold_lease,
+    clone: *mut pinfold_lease,
+) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe {
+        output(clone.cast::<Lease>(), "clone")?
+            .write(input(lease.cast::<Lease>(), "lease")?.try_clone()?);
+        Ok(())
+    })
+}
+
+/// Gives 1 if a lease's keys are known to reach the pages that are mapped at its bytes now. Gives 0
+/// if those have changed or are not watched, and for a lease that is released, inherited or NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_lease_is_current(lease: *const pinfold_lease) -> c_int {
+    let mut is_current = false;
+    call_quickly(|| {
+        // SAFETY: the header's contract.
+        is_current = unsafe { lease.cast::<Lease>().as_ref() }.is_some_and(Lease::is_current);
+        Ok(())
+    });
+    is_current.into()
 }
 
 /// What a lease's keys are good for. All is zero for an empty range.

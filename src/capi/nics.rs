@@ -191,7 +191,15 @@ pub unsafe extern "C" fn pinfold_domain_add_pd_with(
     })
 }
 
-/// Gives how many NICs a domain has. They are numbered from 0, in the order in which they were added.
+/// Gives a NIC back, or fails with -EBUSY while a lease, a region or a team has its keys. Nothing of
+/// pinfold's is then left on it, so `ibv_dealloc_pd` succeeds. A later NIC may get its number.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_domain_remove_nic(domain: *mut pinfold_domain, nic: u32) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe { borrow(domain) }?.remove_nic(Nic::new(nic)))
+}
+
+/// Gives how many NICs a domain has. Each got the lowest number that was free, from 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_domain_nic_count(
     domain: *mut pinfold_domain,

@@ -75,7 +75,7 @@ impl Preregistered {
             key: self.key(),
             addr: range.start as u64,
             size: range.len() as u64,
-            access: self.access(),
+            access: self.access() & Access::all(),
             nics: nics.collect(),
         };
         // Only a forked child finds pieces missing.

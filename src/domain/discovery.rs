@@ -80,7 +80,7 @@ impl Domain {
 
     /// A verbs NIC's `struct ibv_pd *`, on which to make queue pairs that use its keys.
     ///
-    /// Destroy what is made on it before the domain is closed or dropped.
+    /// Destroy what is made on it before the NIC is removed, or the domain closed or dropped.
     pub fn raw_pd(&self, nic: Nic) -> Result<*mut c_void> {
         Ok(self.verbs(nic)?.as_ptr().cast())
     }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::config::Config;
 use super::inner::Inner;
 use super::region_keys::RegionKeys;
-use crate::cache::Owner;
+use crate::cache::{Owner, Usage};
 use crate::spelling::{self, Counter};
 use crate::store::Store;
 use crate::sys::sync::locks_held;
+use crate::sys::thread::NoCancel;
 use crate::watch::{Change, ChangeKind};
 use crate::{DeadKey, Error, Nic, Result, Stats, Watch};
 
@@ -96,6 +97,21 @@ impl Domain {
         self.store()
             .change(|cache| cache.retire_where(|cache, id| cache.is_evictable(id)));
         Ok(())
+    }
+
+    /// Deregisters idle regions, the least recently used first, until `bytes` are unpinned or none
+    /// is left. Gives how many bytes were: regions go whole, so it may be more.
+    pub fn evict(&self, bytes: u64) -> Result<u64> {
+        self.store().check_usable()?;
+        let _no_cancel = NoCancel::new();
+        Ok(self.store().change(|cache| {
+            let before = cache.usage().bytes;
+            cache.evict(Usage {
+                bytes,
+                ..Usage::default()
+            });
+            before - cache.usage().bytes
+        }))
     }
 
     /// Calls `callback` for each key, just before it is deregistered.

@@ -144,10 +144,6 @@ impl Inner {
         self.reaper.stop(&self.store);
         // No registrar may be called once `close` has returned, on any thread.
         self.store.drain(!in_callback());
-        self.store
-            .nics()
-            .iter()
-            .filter_map(|nic| nic.pd())
-            .for_each(|pd| pd.release_whole_address_space());
+        self.store.nics().release_idle();
     }
 }

@@ -1,4 +1,4 @@
-//! Adding NICs to a domain.
+//! Adding NICs to a domain, and removing them.
 
 use std::ffi::c_void;
 use std::os::fd::AsRawFd;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::handle::Domain;
 use crate::nic::uring::FixedBuffers;
 use crate::nic::verbs::Pd;
-use crate::store::NicKind;
+use crate::store::{self, NicKind};
 use crate::{Error, ErrorKind, Nic, NicOptions, Registrar, Result};
 
 impl Domain {
@@ -32,7 +32,8 @@ impl Domain {
     /// Adds the caller's verbs protection domain. Its keys work on the caller's queue pairs.
     ///
     /// # Safety
-    /// `pd` is a `struct ibv_pd *` that lasts until the domain is closed and its leases released.
+    /// `pd` is a `struct ibv_pd *` that lasts until it is removed, or the domain is closed and its
+    /// leases released.
     pub unsafe fn add_pd(&self, pd: *mut c_void, options: &NicOptions) -> Result<Nic> {
         self.check_can_add()?;
         // SAFETY: the caller's promise.
@@ -43,9 +44,16 @@ impl Domain {
         self.check_can_add()?;
         let in_kernel = self.offer_to_module(&pd);
         let pd = Arc::new(pd);
-        self.store()
+        let added = self
+            .store()
             .nics()
-            .add(pd.clone(), NicKind::Verbs { pd, in_kernel })
+            .add(pd.clone(), NicKind::Verbs { pd, in_kernel });
+        if let (Err(_), Some(module), Some(number)) =
+            (&added, self.store().validators().module(), in_kernel)
+        {
+            let _ = module.remove_nic(number);
+        }
+        added
     }
 
     /// The module's number for a protection domain, if it may register there.
@@ -67,9 +75,19 @@ impl Domain {
         self.check_usable().and_then(|()| Error::unless_headroom())
     }
 
-    /// The NICs added so far.
+    /// Gives a NIC back. Nothing of pinfold's is then left on it, so a protection domain of the
+    /// caller's can be freed. One that pinfold opened is closed. A later NIC may get its number.
+    ///
+    /// # Errors
+    /// `EBUSY`, with nothing changed, while a lease, a pre-registered region or a team has its keys.
+    pub fn remove_nic(&self, nic: Nic) -> Result<()> {
+        store::remove_nic(self.store(), nic.index())
+            .map_err(|error| error.context(format_args!("cannot remove {nic}")))
+    }
+
+    /// The NICs that it has now, in order of number.
     pub fn nics(&self) -> impl ExactSizeIterator<Item = Nic> + use<> {
-        (0..self.store().nics().iter().count() as u32).map(Nic::new)
+        self.store().nics().numbers()
     }
 
     /// How many registrations have been made with a NIC.
@@ -86,7 +104,7 @@ impl Domain {
         self.check_usable()?;
         self.store()
             .nics()
-            .get(nic.index())?
+            .enter(nic.index())?
             .pd()
             .cloned()
             .ok_or_else(|| {

@@ -19,6 +19,16 @@ impl Access {
     /// No right but reading locally, as a send needs.
     pub const LOCAL_READ: Self = Self::empty();
 
+    /// Lets the NIC reorder its PCIe writes to this memory, as
+    /// [`NicOptions::relaxed_ordering`](field@crate::NicOptions::relaxed_ordering) does for all.
+    /// Such keys serve only the leases that ask for this.
+    ///
+    /// It is not a right, so [`all`](Self::all) lacks it, and `from_bits` does not know it.
+    pub const RELAXED_ORDERING: Self = Self::from_bits_retain(32);
+
+    /// Every flag that a lease may ask for.
+    pub(crate) const OF_LEASES: Self = Self::all().union(Self::RELAXED_ORDERING);
+
     /// Adds the rights that verbs demands beside these.
     pub(crate) fn with_implied(self) -> Self {
         if self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC) {

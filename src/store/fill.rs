@@ -16,12 +16,14 @@ use super::shortage::with_room;
 use super::state::{STORES, Store};
 use super::threads::free_hazard;
 use super::validate::is_quiet;
-use crate::cache::{Neighbours, NewRegion, Owner, Publication, Query, Usage};
+use crate::cache::{Neighbours, NewRegion, Owner, Publication, Query, RELAXED, Usage};
 use crate::hmem::cacheable;
 use crate::sys::heap::try_box;
 use crate::sys::page::whole_pages;
 use crate::watch::{Armed, Check, Memory, Validator, Verdict};
-use crate::{Error, ErrorKind, Result};
+use crate::{Access, Error, ErrorKind, Result};
+
+const _: () = assert!(RELAXED == Access::RELAXED_ORDERING.bits());
 
 /// A region that is yet to be made.
 pub(super) struct Plan {
@@ -315,6 +317,9 @@ impl<'a> Filling<'a> {
         }
         let preregistered = purpose == Purpose::Preregister;
         let probed = !preregistered && validators.needs_probe(&record.validator);
+        record.set_skips_probe(!probed);
+        // The fastest hit takes any key with rights enough, so it must not see a relaxed one.
+        let probed = probed || region.rights() & RELAXED != 0;
         let published = store.change(|cache| {
             let published = self.neighbours.iter().all(|&id| is_quiet(store, cache, id))
                 && cache.publish(

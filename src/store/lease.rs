@@ -6,8 +6,11 @@ use std::{fmt, ptr};
 
 use super::nics::Nic;
 use super::other_nics::keys_for;
-use super::record::RegionRef;
+use super::record::{Locked, RegionRef};
+use super::shortage::with_memory;
 use super::state::{STORES, SharedStore, Store};
+use super::threads::free_hazard_even_if_closed;
+use super::validate::is_current;
 use crate::cache::{self, Hazard, Hit, Owner};
 use crate::sys::thread::NoCancel;
 use crate::{Access, Error, Keys, Result};
@@ -113,9 +116,39 @@ impl Lease {
         if self.nic() == Some(nic) {
             return Ok(self.keys);
         }
-        // SAFETY: a hazard's owner is its domain, which lasts until no hazard is set.
-        let store = unsafe { &*region.hazard().owner().cast::<Store>() };
-        keys_for(store, region, nic.index())
+        keys_for(store_of(region), region, nic.index())
+    }
+
+    /// One more lease with the same keys, which work until both are released.
+    ///
+    /// It registers nothing, and so reaches the same pages even if the mapping has changed.
+    pub fn try_clone(&self) -> Result<Self> {
+        let Some(region) = self.region() else {
+            return self.check_empty().map(|()| Self::empty());
+        };
+        let (store, _no_cancel) = (store_of(region), NoCancel::new());
+        let lease_again = |cache: &mut Locked<'_>| {
+            let hazard = free_hazard_even_if_closed(store, cache)?;
+            cache.lease_again(region.id(), hazard, &region.leased());
+            let Some(nic) = self.cached.and(self.nic()) else {
+                return Ok(Self::uncached(hazard));
+            };
+            let clone = Self::cached(nic.index(), (self.keys, hazard));
+            clone.region().inspect(|region| region.set_nic(nic.index()));
+            Ok(clone)
+        };
+        with_memory(store, || store.change(lease_again)).map(|clone| clone.with_keys(self.keys))
+    }
+
+    /// Whether its keys are known to reach the pages that are mapped at its bytes now.
+    ///
+    /// It is as sure as the domain's watch, and false for memory that is not watched. If it is true
+    /// under [`Watch::Module`](crate::Watch::Module), it has usually made no system call.
+    pub fn is_current(&self) -> bool {
+        match self.region() {
+            Some(region) => is_current(store_of(region), region),
+            None => self.check_empty().is_ok(),
+        }
     }
 
     /// Explains a lease that holds no region.
@@ -144,7 +177,7 @@ impl Lease {
 
     /// The rights of its keys: those asked for, and any that a caller asked for the same pages.
     pub fn access(&self) -> Access {
-        Access::from_bits_truncate(self.region().map_or(0, RegionRef::rights))
+        Access::from_bits_retain(self.region().map_or(0, RegionRef::rights))
     }
 
     /// The registrar's handle for its keys: the `struct ibv_mr *` of a verbs NIC, or zero if the
@@ -156,6 +189,11 @@ impl Lease {
             .and_then(|(region, nic)| region.payload().mrs.get(nic.index()));
         mr.map_or(0, |mr| mr.registration.cookie)
     }
+}
+
+fn store_of(region: RegionRef<'_>) -> &Store {
+    // SAFETY: a hazard's owner is its domain, which lasts until no hazard is set.
+    unsafe { &*region.hazard().owner().cast::<Store>() }
 }
 
 impl Drop for Lease {

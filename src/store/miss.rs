@@ -13,7 +13,7 @@ use super::state::Store;
 use super::sweep::sweep_devices;
 use super::threads::free_hazard;
 use super::validate::check_cached;
-use crate::cache::{Owner, RegionId, State};
+use crate::cache::{self, Owner, RegionId, State};
 use crate::callback::in_callback;
 use crate::sys::thread::NoCancel;
 use crate::watch::Verdict;
@@ -25,7 +25,7 @@ const DEVICE_REGIONS_PER_MISS: usize = 64;
 #[inline(never)]
 pub(crate) fn miss(store: &Store, mut miss: Miss) -> Result<Lease> {
     let _no_cancel = NoCancel::new();
-    let served = miss.check(store).and_then(|()| match miss.query.len {
+    let served = miss.check(store).and_then(|_in_use| match miss.query.len {
         0 => Ok(Lease::empty()),
         _ => with_memory(store, || serve(store, &mut miss)),
     });
@@ -81,7 +81,8 @@ fn find(store: &Store, cache: &Locked<'_>, miss: &Miss, longest: usize) -> Optio
             || !record.validator.is_host_memory()
     };
     let score = |id, record: &Record| match cache.state(id) {
-        _ if !is_trusted(id, record) => None,
+        _ if !is_trusted(id, record) || record.mrs.was_removed(miss.query.nic) => None,
+        _ if !cache::has_ordering(cache.rights(id), miss.query.rights) => None,
         State::Cached if record.mrs.get(miss.query.nic).is_some() => Some(2),
         State::Cached => (cache.range(id).len() <= longest).then_some(1),
         State::Registering => (!in_callback()).then_some(0),
@@ -113,6 +114,9 @@ fn reuse(
     let hazard =
         free_hazard(store, &mut cache).inspect(|hazard| cache.lease(id, hazard, &miss.bytes()));
     let lease = hazard.map(|hazard| Lease::cached(nic, (Keys::default(), hazard)));
+    if let Some(region) = lease.iter().find_map(Lease::region) {
+        region.set_nic(nic);
+    }
     store.unlock(cache);
     let lease = lease?;
     let region = lease.region().expect("the hazard was just set");

@@ -32,6 +32,10 @@ struct Others {
     by_nic: Group,
     /// A bit for each NIC that a thread is registering the region with.
     claimed: AtomicU64,
+    /// A bit for each NIC whose keys may be with a lease that was acquired on another.
+    lent: AtomicU64,
+    /// A bit for each NIC that was removed, and took its MR along. Another may have its number now.
+    removed: AtomicU64,
     /// MRs of single leases' bytes, where the whole region could not be registered.
     parts: Mutex<HashMap<(u32, Range<usize>), Mr>>,
 }
@@ -40,6 +44,13 @@ struct Others {
 pub(crate) struct Mrs {
     first: OnceLock<Mr>,
     others: OnceLock<Box<Others>>,
+}
+
+#[inline(always)]
+fn has(nics: &AtomicU64, nic: u32) -> bool {
+    nics.load(SeqCst)
+        .checked_shr(nic)
+        .is_some_and(|bits| bits & 1 != 0)
 }
 
 fn get_or_make<T: Default>(cell: &OnceLock<Box<T>>) -> Result<&T> {
@@ -63,7 +74,7 @@ impl Mrs {
     #[inline]
     pub(crate) fn get(&self, nic: u32) -> Option<&Mr> {
         self.first()
-            .filter(|first| first.nic == nic)
+            .filter(|first| first.nic == nic && !self.was_removed(nic))
             .or_else(|| self.other(nic))
     }
 
@@ -73,7 +84,42 @@ impl Mrs {
         while index >= NICS_PER_GROUP {
             (group, index) = (group.next.get()?, index - NICS_PER_GROUP);
         }
-        group.mrs[index].get()
+        group.mrs[index].get().filter(|_| !self.was_removed(nic))
+    }
+
+    #[inline(always)]
+    pub(super) fn was_removed(&self, nic: u32) -> bool {
+        self.others
+            .get()
+            .is_some_and(|others| has(&others.removed, nic))
+    }
+
+    pub(super) fn is_lent(&self, nic: u32) -> bool {
+        self.others
+            .get()
+            .is_some_and(|others| has(&others.lent, nic))
+    }
+
+    /// Notes that a lease of another NIC has this one's keys.
+    pub(super) fn lend(&self, nic: u32) {
+        if let Some(others) = self.others.get()
+            && !has(&others.lent, nic)
+        {
+            others.lent.fetch_or(1 << nic, SeqCst);
+        }
+    }
+
+    /// Whether any of its MRs is this NIC's.
+    pub(super) fn involve(&self, nic: u32) -> bool {
+        let has_part = |others: &Others| lock(&others.parts).keys().any(|part| part.0 == nic);
+        self.get(nic).is_some() || self.others.get().is_some_and(|others| has_part(others))
+    }
+
+    /// Takes out a NIC's MR of the whole region, unless the region has had no other NIC.
+    pub(super) fn remove(&self, nic: u32) -> Option<Mr> {
+        let mr = *self.get(nic)?;
+        self.others.get()?.removed.fetch_or(1 << nic, SeqCst);
+        Some(mr)
     }
 
     /// Where another NIC's MR of the whole region goes.
@@ -102,11 +148,14 @@ impl Mrs {
     pub(super) fn iter(&self) -> impl Iterator<Item = &Mr> {
         let first = self.others.get().map(|others| &others.by_nic);
         let groups = std::iter::successors(first, |group| group.next.get().map(Box::as_ref));
-        self.first().into_iter().chain(
-            groups
-                .flat_map(|group| &group.mrs)
-                .filter_map(OnceLock::get),
-        )
+        self.first()
+            .into_iter()
+            .chain(
+                groups
+                    .flat_map(|group| &group.mrs)
+                    .filter_map(OnceLock::get),
+            )
+            .filter(|mr| !self.was_removed(mr.nic))
     }
 
     pub(super) fn part(&self, nic: u32, part: &Range<usize>) -> Option<Mr> {

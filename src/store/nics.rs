@@ -1,17 +1,19 @@
 //! A domain's NICs.
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, RwLock};
 
 use super::mr::{Mr, Mrs};
 use crate::cache::MAX_NICS;
 use crate::callback::call_out;
 use crate::nic::verbs::Pd;
+use crate::sys::sync::{read_lock, write_lock};
 use crate::{Error, ErrorKind, Registrar, Registration, Request, Result};
 
-/// A NIC of one domain. They are numbered from 0, in the order in which they were added.
+/// A NIC of one domain. Each gets the lowest number that is free, from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Nic(u32);
 
@@ -49,6 +51,30 @@ pub(crate) struct NicEntry {
     kind: NicKind,
     max_len: usize,
     registrations: AtomicU64,
+    live_mrs: AtomicU64,
+    /// From the low bits up: the calls that are using it, [`LEAVING`], and all that have used it.
+    users: AtomicU64,
+}
+
+/// It is being removed, and only deregisters.
+const LEAVING: u64 = 1 << 31;
+const ENTERED: u64 = 1 << 32;
+
+/// A NIC that cannot be removed while this lives.
+pub(crate) struct NicInUse(Arc<NicEntry>);
+
+impl Deref for NicInUse {
+    type Target = NicEntry;
+
+    fn deref(&self) -> &NicEntry {
+        &self.0
+    }
+}
+
+impl Drop for NicInUse {
+    fn drop(&mut self) {
+        self.users.fetch_sub(1, SeqCst);
+    }
 }
 
 impl NicEntry {
@@ -76,6 +102,30 @@ impl NicEntry {
 
     pub(super) fn count_registration(&self) {
         self.registrations.fetch_add(1, Relaxed);
+        self.live_mrs.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn has_mrs(&self) -> bool {
+        self.live_mrs.load(SeqCst) > 0
+    }
+
+    pub(super) fn is_leaving(&self) -> bool {
+        self.users.load(SeqCst) & LEAVING != 0
+    }
+
+    /// Unless a call is using it now, a mark that changes when one does.
+    pub(super) fn calls_if_idle(&self) -> Option<u64> {
+        Some(self.users.load(SeqCst)).filter(|users| users & (ENTERED - 1) == 0)
+    }
+
+    /// Refuses all new users, unless it has had one since `calls_if_idle`.
+    pub(super) fn try_leave(&self, calls: u64) -> bool {
+        // Its registrar and its kind each hold the protection domain.
+        !self.pd().is_some_and(|pd| Pd::is_shared(pd, 2))
+            && self
+                .users
+                .compare_exchange(calls, LEAVING, SeqCst, SeqCst)
+                .is_ok()
     }
 
     pub(super) fn register(&self, request: &Request<'_>) -> Result<Registration> {
@@ -84,29 +134,66 @@ impl NicEntry {
     }
 }
 
-/// It only grows, so reading it takes no lock.
-pub(crate) struct Nics([OnceLock<Box<NicEntry>>; MAX_NICS]);
+/// No other lock is taken under one of these.
+pub(crate) struct Nics {
+    entries: [RwLock<Option<Arc<NicEntry>>>; MAX_NICS],
+    /// A bit for each number that has been given out.
+    numbers: AtomicU64,
+}
 
 impl Default for Nics {
     fn default() -> Self {
-        Self([const { OnceLock::new() }; _])
+        Self {
+            entries: [const { RwLock::new(None) }; _],
+            numbers: AtomicU64::new(0),
+        }
     }
 }
 
 impl Nics {
-    pub(crate) fn get(&self, nic: u32) -> Result<&NicEntry> {
-        let found = self.0.get(nic as usize).and_then(OnceLock::get);
-        found.map(Box::as_ref).ok_or_else(|| {
-            Error::invalid(format_args!(
-                "there is no NIC {nic} in this domain, which has {}",
-                self.iter().count()
-            ))
-            .remedy("use the number that adding the NIC gave")
+    fn entry(&self, nic: u32) -> Option<Arc<NicEntry>> {
+        read_lock(self.entries.get(nic as usize)?).clone()
+    }
+
+    fn missing(&self, nic: u32) -> Error {
+        Error::invalid(format_args!(
+            "there is no NIC {nic} in this domain, which has {}",
+            self.numbers().len()
+        ))
+        .remedy("use the number that adding the NIC gave")
+    }
+
+    pub(crate) fn get(&self, nic: u32) -> Result<Arc<NicEntry>> {
+        let found = self.entry(nic).filter(|entry| !entry.is_leaving());
+        found.ok_or_else(|| self.missing(nic))
+    }
+
+    pub(crate) fn enter(&self, nic: u32) -> Result<NicInUse> {
+        let entered = self.entry(nic).and_then(|entry| {
+            let before = entry.users.fetch_add(ENTERED + 1, SeqCst);
+            Some(NicInUse(entry)).filter(|_| before & LEAVING == 0)
+        });
+        entered.ok_or_else(|| self.missing(nic))
+    }
+
+    /// The numbers in use now, in rising order.
+    pub(crate) fn numbers(&self) -> impl ExactSizeIterator<Item = Nic> + use<> {
+        let mut left = self.numbers.load(SeqCst);
+        (0..left.count_ones()).map(move |_| {
+            let lowest = left.trailing_zeros();
+            left &= left - 1;
+            Nic(lowest)
         })
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &NicEntry> {
-        self.0.iter().map_while(OnceLock::get).map(Box::as_ref)
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Arc<NicEntry>> {
+        self.numbers().filter_map(|nic| self.entry(nic.0))
+    }
+
+    /// Destroys what is kept on each protection domain for later leases.
+    pub(crate) fn release_idle(&self) {
+        self.iter()
+            .for_each(|nic| nic.pd().into_iter().for_each(|pd| pd.release_idle()));
     }
 
     /// Whether deregistering may run the caller's code.
@@ -122,30 +209,45 @@ impl Nics {
 
     pub(crate) fn add(&self, registrar: Arc<dyn Registrar>, kind: NicKind) -> Result<Nic> {
         let max_len = call_out(|| Ok(registrar.max_len()))?;
-        let mut entry = Box::new(NicEntry {
+        let entry = Arc::new(NicEntry {
             registrar,
             kind,
             max_len,
             registrations: AtomicU64::new(0),
+            live_mrs: AtomicU64::new(0),
+            users: AtomicU64::new(0),
         });
-        for (cell, index) in self.0.iter().zip(0..) {
-            match cell.set(entry) {
-                Ok(()) => return Ok(Nic(index)),
-                Err(refused) => entry = refused,
+        for (cell, index) in self.entries.iter().zip(0..) {
+            let mut cell = write_lock(cell);
+            if cell.is_none() {
+                *cell = Some(entry);
+                self.numbers.fetch_or(1 << index, SeqCst);
+                return Ok(Nic(index));
             }
         }
         let cause = format!("a domain can have {MAX_NICS} NICs, and this one does");
         Err(Error::new(ErrorKind::Limit, libc::ENOSPC, cause).remedy("open another domain"))
     }
 
-    /// The module's own MRs last until their region is unpinned.
+    /// Frees the number of a NIC that has left, and has no MR.
+    pub(super) fn forget(&self, nic: u32) {
+        let mut cell = write_lock(&self.entries[nic as usize]);
+        self.numbers.fetch_and(!(1 << nic), SeqCst);
+        *cell = None;
+    }
+
+    /// The module's own MRs last until their region is unpinned, or their NIC is removed.
     pub(super) fn deregister(&self, mr: &Mr) {
+        let Some(entry) = self.entry(mr.nic) else {
+            return;
+        };
         if !mr.in_kernel {
             let _ = call_out(|| {
                 // SAFETY: each MR is deregistered once, with the registrar that made it.
-                unsafe { self.get(mr.nic)?.registrar.deregister(mr.registration) };
+                unsafe { entry.registrar.deregister(mr.registration) };
                 Ok(())
             });
         }
+        entry.live_mrs.fetch_sub(1, SeqCst);
     }
 }

@@ -26,15 +26,18 @@ pub(super) fn keys_for(store: &Store, region: RegionRef<'_>, nic: u32) -> Result
     if let Some(mr) = region.payload().mrs.get(nic)
         && region.would_hit(store)
     {
+        region.payload().mrs.lend(nic);
         return Ok(mr.registration.keys);
     }
     let _no_cancel = NoCancel::new();
-    let (bytes, longest) = (region.leased(), store.nics().get(nic)?.max_len());
+    let in_use = store.nics().enter(nic)?;
+    let (bytes, longest) = (region.leased(), in_use.max_len());
     if !is_unchanged(store, region) {
         return Err(stale(&bytes));
     }
     let mut mr = region.payload().mrs.get(nic).copied();
     if mr.is_none()
+        && !region.payload().mrs.was_removed(nic)
         && region.range().len() <= longest
         && store.cache().lock().state(region.id()) == State::Cached
     {
@@ -47,6 +50,9 @@ pub(super) fn keys_for(store: &Store, region: RegionRef<'_>, nic: u32) -> Result
         || with_memory(store, || add_part(store, region, nic, longest)),
         Ok,
     );
+    if mr.is_ok() {
+        region.payload().mrs.lend(nic);
+    }
     let (len, addr) = (bytes.len(), bytes.start);
     mr.map(|mr| mr.registration.keys).map_err(|error| {
         error.context(format_args!(

@@ -112,6 +112,10 @@ pub(crate) fn register_pieces(
     progress: Option<Progress<'_>>,
     leases: &mut Vec<Lease>,
 ) -> Result<()> {
+    let mut in_use = with_memory(store, || list_for(nics.len()))?;
+    for nic in nics {
+        in_use.push(store.nics().enter(nic.index())?);
+    }
     let mut pieces = with_memory(store, || cut(store, whole, nics))?;
     *leases = with_memory(store, || list_for(pieces.len()))?;
     let reporter = Reporter {
@@ -202,6 +206,7 @@ impl Job<'_> {
                     .and_then(|mr| keep(store, region, mr).map(drop)),
             };
             registered.map_err(|error| error.context(nic))?;
+            region.payload().mrs.lend(nic.index());
             self.reporter.advance(region.leased().len())?;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! What a domain knows of a region beyond its address: who vouches for it, and its keys.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 
 use super::mr::Mrs;
@@ -18,6 +18,8 @@ pub(crate) struct Record {
     registration_nanos: AtomicU32,
     /// If it counts against a pool of huge pages, the logarithm of their size.
     huge_page_shift: AtomicU8,
+    /// Its hits are probed only for the sake of its ordering, and need not ask its watch.
+    skips_probe: AtomicBool,
 }
 
 impl Payload for Record {
@@ -34,7 +36,17 @@ impl Record {
             mrs: Mrs::default(),
             registration_nanos: AtomicU32::new(0),
             huge_page_shift: AtomicU8::new(0),
+            skips_probe: AtomicBool::new(false),
         }
+    }
+
+    #[inline]
+    pub(super) fn skips_probe(&self) -> bool {
+        self.skips_probe.load(Relaxed)
+    }
+
+    pub(super) fn set_skips_probe(&self, skips: bool) {
+        self.skips_probe.store(skips, Relaxed);
     }
 
     /// How long its first registration took, and so how long it is worth waiting to reuse it.

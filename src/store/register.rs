@@ -27,7 +27,7 @@ pub(super) fn register(
     nic: u32,
     range: &Range<usize>,
 ) -> Result<Mr> {
-    let entry = store.nics().get(nic)?;
+    let entry = &*store.nics().get(nic)?;
     let request = Request::host(
         range.start,
         range.len(),
@@ -85,8 +85,9 @@ fn register_in_kernel(
     let Some(number) = nic.in_kernel() else {
         return Ok(None);
     };
-    let relaxed = nic.pd().is_some_and(|pd| pd.relaxed_ordering());
-    let access = region.rights() | if relaxed { RELAXED_ORDERING } else { 0 };
+    let asked = Access::from_bits_retain(region.rights());
+    let relaxed = nic.pd().is_some_and(|pd| pd.relaxes(asked));
+    let access = (asked & Access::all()).bits() | if relaxed { RELAXED_ORDERING } else { 0 };
     with_room(store, range.len(), || {
         let mut answers =
             (0..KERNEL_ATTEMPTS).map(|_| module.register(region.id(), number, range, access));

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::nics::NicInUse;
 use super::state::Store;
 use crate::cache::Query;
 use crate::hmem::Kind;
@@ -80,7 +81,8 @@ impl Miss {
         self.query.rights & Access::LOCAL_WRITE.bits() != 0
     }
 
-    pub(crate) fn check(&self, store: &Store) -> Result<()> {
+    /// Checks its arguments. Its NIC cannot be removed while the result lives.
+    pub(crate) fn check(&self, store: &Store) -> Result<NicInUse> {
         let Query {
             nic,
             addr,
@@ -88,16 +90,16 @@ impl Miss {
             rights,
         } = self.query;
         store.check_usable()?;
-        store.nics().get(nic)?;
-        if Access::from_bits(rights).is_none() {
+        let in_use = store.nics().enter(nic)?;
+        if rights & !Access::OF_LEASES.bits() != 0 {
             return Err(Error::invalid(format_args!(
                 "{:#x} is not an access flag",
-                rights & !Access::all().bits()
+                rights & !Access::OF_LEASES.bits()
             ))
-            .remedy("combine only LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ and REMOTE_ATOMIC"));
+            .remedy("combine only LOCAL_WRITE, the REMOTE flags and RELAXED_ORDERING"));
         }
         if len == 0 {
-            return Ok(());
+            return Ok(in_use);
         }
         if addr == 0 && self.dmabuf.is_none() {
             return Err(Error::invalid("the address is null").remedy("pass the buffer's address"));
@@ -111,6 +113,6 @@ impl Miss {
             return Err(Error::invalid("the range wraps around the address space")
                 .remedy("check the length"));
         }
-        Ok(())
+        Ok(in_use)
     }
 }

@@ -26,6 +26,14 @@ extern "C" fn leave_every_store(_: *mut c_void) {
 pub(super) fn free_hazard(store: &Store, cache: &mut Locked<'_>) -> Result<&'static Hazard> {
     // Checked under the lock, so that no region is made after the closing flush.
     store.check_usable()?;
+    free_hazard_even_if_closed(store, cache)
+}
+
+/// As [`free_hazard`], for a region that is leased already.
+pub(super) fn free_hazard_even_if_closed(
+    store: &Store,
+    cache: &mut Locked<'_>,
+) -> Result<&'static Hazard> {
     if !store.cache().lookup().knows_this_thread() {
         // A thread that goes unannounced leaves its record to the next with its thread pointer.
         // SAFETY: the destructor ignores its argument.

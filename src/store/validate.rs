@@ -5,14 +5,17 @@ use std::ops::Range;
 use super::record::{Locked, Record, RegionRef, watched};
 use super::state::Store;
 use crate::cache::{Owner, Probe, RegionId, State};
+use crate::sys::thread::NoCancel;
 use crate::watch::{Check, Verdict, Watched};
 
 impl Probe<Record> for &Store {
     #[inline]
     fn is_valid(self, region: RegionRef<'_>) -> bool {
-        self.validators()
-            .check(watched(region), &Check::Hit(region.leased()))
-            == Verdict::Valid
+        region.payload().skips_probe()
+            || self
+                .validators()
+                .check(watched(region), &Check::Hit(region.leased()))
+                == Verdict::Valid
     }
 
     #[inline(never)]
@@ -60,4 +63,13 @@ pub(super) fn is_unchanged(store: &Store, region: RegionRef<'_>) -> bool {
         .check(watched(region), &Check::Leased(region.leased()))
         == Verdict::Valid
         && store.change(|cache| !cache.has_changed(region.id(), &region.leased()))
+}
+
+/// Whether a lease's bytes are known to be what was registered.
+pub(super) fn is_current(store: &Store, region: RegionRef<'_>) -> bool {
+    region.would_hit(store)
+        || region.payload().validator.is_cacheable() && {
+            let _no_cancel = NoCancel::new();
+            is_unchanged(store, region)
+        }
 }

@@ -131,6 +131,37 @@ static void preregistered_memory_hits(void)
 	pinfold_region_release(region);
 }
 
+static void a_nic_is_given_back_after_the_last_clone(void)
+{
+	struct pinfold_lease lease = lease_of(0, PAGE, PINFOLD_RELAXED_ORDERING), clone;
+
+	OK(pinfold_lease_clone(&lease, &clone));
+	pinfold_release(&lease);
+	REFUSED(pinfold_lease_clone(&lease, &clone), EINVAL, "released");
+	CHECK(books_cover(&first, clone.keys, memory, PAGE, PINFOLD_RELAXED_ORDERING));
+	CHECK(pinfold_lease_is_current(&clone) == caches && !pinfold_lease_is_current(&lease));
+	OK(pinfold_invalidate(domain, memory, 1));
+	CHECK(!pinfold_lease_is_current(&clone) && !pinfold_lease_is_current(NULL));
+	REFUSED(pinfold_domain_remove_nic(domain, first.nic), EBUSY, "release its leases");
+	pinfold_release(&clone);
+	touch(0, PAGE);
+	OK(pinfold_domain_remove_nic(domain, first.nic));
+	CHECK(!first.live);
+	REFUSED(pinfold_domain_remove_nic(domain, first.nic), EINVAL, "no NIC");
+}
+
+static void evicting_says_how_much(void)
+{
+	uint64_t evicted;
+
+	touch(0, PAGE);
+	touch(2 * PAGE, PAGE);
+	OK(pinfold_evict(domain, 1, &evicted));
+	CHECK(evicted == (caches ? PAGE : 0) && first.live == (caches ? 1 : 0));
+	OK(pinfold_evict(domain, UINT64_MAX, NULL));
+	CHECK(!first.live);
+}
+
 static void a_child_is_refused(void)
 {
 	struct pinfold_lease held = lease_of(0, 1, 0), lease;
@@ -173,6 +204,8 @@ int main(void)
 		a_lease_can_be_moved_and_released_twice,
 		an_exact_key_dies_at_release,
 		preregistered_memory_hits,
+		a_nic_is_given_back_after_the_last_clone,
+		evicting_says_how_much,
 		a_child_is_refused,
 	};
 	size_t i;

@@ -1,5 +1,6 @@
 //! The domain, through its Rust API.
 
+mod adapters;
 mod bad_input;
 mod eviction;
 mod leases;

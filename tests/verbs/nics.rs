@@ -2,10 +2,13 @@
 
 use std::process::Command;
 
-use pinfold::{Config, Descriptor, DescriptorTable, NicOptions, PreregisterOptions, Watch};
+use pinfold::{
+    Access, Config, Descriptor, DescriptorTable, Nic, NicOptions, PreregisterOptions, Watch,
+};
 
-use crate::double::on_double;
+use crate::double::{count, on_double};
 use crate::kit::loopback::{Device, Loopback};
+use crate::kit::verbs::{Verbs, ffi::ibv_pd};
 use crate::rig::{Memory, PAGES, REMOTE, Rig, assert_refused};
 use crate::support::eventually;
 
@@ -124,6 +127,50 @@ fn a_callers_second_pd_on_a_device_is_added_under_a_lease() {
     let rkey = lease.keys_for(nic).unwrap().rkey;
     rig.prove(4, &memory, rkey);
     assert!(rig.wires[0].read_with_rkey(memory.addr, 1, rkey).is_err());
+}
+
+/// Makes more protection domains than a domain has NIC numbers, and frees each.
+fn give_back_pds(rig: &Rig, name: &str, mut check: impl FnMut(Nic)) {
+    let (device, memory) = (Device::open(name).unwrap(), Memory::new(PAGES));
+    let (raw, verbs) = (device.pd().cast::<ibv_pd>(), Verbs::system().unwrap());
+    for round in 0..70 {
+        // SAFETY: each protection domain is freed once its connection and its NIC are gone.
+        unsafe {
+            let pd = (verbs.ibv_alloc_pd)((*raw).context);
+            let nic = rig.domain.add_pd(pd.cast(), &NicOptions::default());
+            let nic = nic.unwrap();
+            let access = REMOTE | Access::RELAXED_ORDERING;
+            let lease = memory.acquire(&rig.domain, nic, access).unwrap();
+            if round % 32 == 0 {
+                let (mut wire, bytes) = (Loopback::new(pd.cast()).unwrap(), memory.fill(round));
+                let seen = wire.read_with_rkey(memory.addr, PAGES, lease.keys().rkey);
+                assert!(seen.unwrap() == bytes);
+                assert_refused(rig.domain.remove_nic(nic), libc::EBUSY, "in use");
+                check(nic);
+            }
+            drop(lease);
+            rig.domain.remove_nic(nic).unwrap();
+            assert_eq!((verbs.ibv_dealloc_pd)(pd), 0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn a_pd_that_was_given_back_can_be_freed() {
+    let rig = guest_rig();
+    let in_kernel = |nic| rig.domain.registers_in_kernel(nic).unwrap();
+    give_back_pds(&rig, "rxe0", |nic| {
+        assert_eq!(in_kernel(nic), in_kernel(rig.nics[0]))
+    });
+}
+
+#[test]
+fn a_pd_that_was_given_back_has_no_mr() {
+    on_double("a", || {
+        give_back_pds(&Rig::manual(), "a", |nic| assert_eq!(nic.index(), 1));
+        assert_eq!(count("relaxed_mrs"), 70);
+    });
 }
 
 /// Reads a pre-registered region as a peer would, with nothing but its key and packed descriptor.

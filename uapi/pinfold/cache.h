@@ -47,6 +47,10 @@ typedef enum pinfold_access {
     PINFOLD_REMOTE_READ = 4,
     /** Peers may run atomics on it. Implies `PINFOLD_LOCAL_WRITE`. */
     PINFOLD_REMOTE_ATOMIC = 8,
+    /**
+     * Not a right: the NIC may reorder its PCIe writes. Such keys serve only leases that ask for it.
+     */
+    PINFOLD_RELAXED_ORDERING = 32,
 } pinfold_access;
 
 /** One NIC's keys. They address memory by its virtual address, and a dma-buf by offset. */
@@ -168,6 +172,18 @@ int pinfold_lease_keys(const struct pinfold_lease *lease,
                        uint32_t other_nic,
                        struct pinfold_keys *keys);
 
+/**
+ * Makes one more lease with the same keys, which work until both are released. It registers nothing.
+ */
+int pinfold_lease_clone(const struct pinfold_lease *lease,
+                        struct pinfold_lease *clone);
+
+/**
+ * Gives 1 if a lease's keys are known to reach the pages that are mapped at its bytes now. Gives 0
+ * if those have changed or are not watched, and for a lease that is released, inherited or NULL.
+ */
+int pinfold_lease_is_current(const struct pinfold_lease *lease);
+
 /** What a lease's keys are good for. All is zero for an empty range. */
 typedef struct pinfold_lease_info {
     /** sizeof this struct, set by the caller. */
@@ -223,6 +239,12 @@ int pinfold_invalidate_dmabuf(struct pinfold_domain *domain, int fd);
 
 /** Empties the cache. Held regions go at their last release; pre-registered ones stay. */
 int pinfold_flush(struct pinfold_domain *domain);
+
+/**
+ * Deregisters idle regions, the least recently used first, until `bytes` are unpinned or none is
+ * left. `evicted`, unless NULL, gets how many bytes were.
+ */
+int pinfold_evict(struct pinfold_domain *domain, uint64_t bytes, uint64_t *evicted);
 
 /**
  * Reads a counter: hits, misses, uncached, evictions, invalidations, registrations,

@@ -127,10 +127,13 @@ int pinfold_domain_add_pd_with(struct pinfold_domain *domain,
                                uint32_t *nic);
 
 /**
- * Gives how many NICs a domain has. They are numbered from 0, in the order in which they were added.
+ * Gives a NIC back, or fails with -EBUSY while a lease, a region or a team has its keys. Nothing of
+ * pinfold's is then left on it, so `ibv_dealloc_pd` succeeds. A later NIC may get its number.
  */
-int pinfold_domain_nic_count(struct pinfold_domain *domain,
-                             uint32_t *count);
+int pinfold_domain_remove_nic(struct pinfold_domain *domain, uint32_t nic);
+
+/** Gives how many NICs a domain has. Each got the lowest number that was free, from 0. */
+int pinfold_domain_nic_count(struct pinfold_domain *domain, uint32_t *count);
 
 /** Describes a verbs NIC. Gives -EOPNOTSUPP for any other. */
 int pinfold_nic_query(struct pinfold_domain *domain, uint32_t nic, struct pinfold_nic_info *info);

@@ -23,8 +23,10 @@ impl Domain {
     /// What a NIC can page on demand. It is asked once. A NIC that is not a verbs one can do nothing.
     pub fn odp_capabilities(&self, nic: Nic) -> Result<OdpCapabilities> {
         self.check_usable()?;
-        let verbs = self.store().nics().get(nic.index())?.pd();
-        verbs.map_or(Ok(OdpCapabilities::default()), |pd| pd.odp_capabilities())
+        let entry = self.store().nics().get(nic.index())?;
+        entry
+            .pd()
+            .map_or(Ok(OdpCapabilities::default()), |pd| pd.odp_capabilities())
     }
 
     /// Leases keys that pin nothing, and follow the mapping when it changes.

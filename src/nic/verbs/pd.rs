@@ -96,8 +96,24 @@ impl Pd {
         self.relaxed_ordering
     }
 
+    /// Whether a registration with these flags does.
+    pub(crate) fn relaxes(&self, access: Access) -> bool {
+        self.relaxed_ordering
+            || access.contains(Access::RELAXED_ORDERING) && self.verbs().ibv_reg_mr_iova2.is_some()
+    }
+
+    /// Whether a team, or a lease that pages on demand, holds it beside `known` other handles.
+    pub(crate) fn is_shared(this: &Arc<Self>, known: usize) -> bool {
+        Arc::strong_count(this) > known || Arc::strong_count(&this.raw) > 1
+    }
+
+    /// Destroys what is kept on it for later leases.
+    pub(crate) fn release_idle(&self) {
+        self.release_whole_address_space();
+    }
+
     pub(super) fn access_flags(&self, access: Access) -> ibv_access_flags {
-        let ordering = match self.relaxed_ordering() {
+        let ordering = match self.relaxes(access) {
             true => IBV_ACCESS_RELAXED_ORDERING,
             false => 0,
         };
