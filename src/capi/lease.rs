@@ -183,6 +183,42 @@ pub unsafe extern "C" fn pinfold_acquire_exact(
     }
 }
 
+/// As `pinfold_acquire`, but the remote key covers exactly these bytes, and is dead when the release
+/// returns. It is a memory window over a cached region, or else (see `pinfold_nic_has_windows`) costs
+/// a registration. With no remote right it is 0. `pinfold_lease_keys` gives no other NIC's keys.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_acquire_revocable(
+    domain: *mut pinfold_domain,
+    nic: u32,
+    addr: *const c_void,
+    len: usize,
+    access: u32,
+    lease: *mut pinfold_lease,
+) -> c_int {
+    let (nic, access) = (Nic::new(nic), Access::from_bits_retain(access));
+    // SAFETY: the header's contract.
+    unsafe {
+        lend(domain, lease, |domain| {
+            domain.acquire_revocable(nic, addr.cast(), len, access)
+        })
+    }
+}
+
+/// Sets `*has` to 1 if a NIC can bind memory windows now, else to 0. The first call for a device
+/// tries one, which takes some milliseconds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_nic_has_windows(
+    domain: *mut pinfold_domain,
+    nic: u32,
+    has: *mut u32,
+) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe {
+        output(has, "has")?.write(borrow(domain)?.has_windows(Nic::new(nic))?.into());
+        Ok(())
+    })
+}
+
 /// Leases keys for bytes of a dma-buf, which they address by offset. The caller keeps `fd`. The
 /// cache keeps the buffer alive until it is evicted or passed to `pinfold_invalidate_dmabuf`.
 #[unsafe(no_mangle)]

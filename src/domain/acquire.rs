@@ -6,6 +6,7 @@ use super::handle::Domain;
 use crate::cache::Query;
 use crate::hmem::Kind;
 use crate::store::{self, Miss, Purpose, Store};
+use crate::sys::thread::NoCancel;
 use crate::{Access, Lease, Nic, Result};
 
 #[inline(always)]
@@ -185,5 +186,36 @@ impl Domain {
             self.store(),
             Miss::new(query(nic, addr, len, access), Purpose::Exact),
         )
+    }
+
+    /// Leases a remote key for exactly these bytes, which is dead when the lease, or its last
+    /// clone, has been dropped. The local key may reach further, and last longer.
+    ///
+    /// The key is a memory window over a cached region with no remote rights. Where that cannot be
+    /// (see [`has_windows`](Self::has_windows)) it costs a registration, as
+    /// [`acquire_exact`](Self::acquire_exact) does. With no remote right, the remote key is zero.
+    ///
+    /// # Safety
+    /// As for `acquire_exact`.
+    pub unsafe fn acquire_revocable(
+        &self,
+        nic: Nic,
+        addr: *const u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Lease> {
+        // SAFETY: the caller's promise.
+        unsafe { store::acquire_revocable(self.store(), query(nic, addr, len, access)) }
+    }
+
+    /// Whether a NIC can bind memory windows now, so that a revocable lease on up to 2 GiB of
+    /// writable host memory, if that is watched, needs no registration of its own.
+    ///
+    /// The first call for a device tries one, which takes some milliseconds.
+    pub fn has_windows(&self, nic: Nic) -> Result<bool> {
+        self.check_usable()?;
+        let _no_cancel = NoCancel::new();
+        let nic = self.store().nics().enter(nic.index())?;
+        Ok(nic.pd().is_some_and(|pd| pd.windows().bounds(1).is_some()))
     }
 }

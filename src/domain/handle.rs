@@ -101,17 +101,23 @@ impl Domain {
 
     /// Deregisters idle regions, the least recently used first, until `bytes` are unpinned or none
     /// is left. Gives how many bytes were: regions go whole, so it may be more.
+    ///
+    /// If it is less, idle memory windows are destroyed too.
     pub fn evict(&self, bytes: u64) -> Result<u64> {
         self.store().check_usable()?;
         let _no_cancel = NoCancel::new();
-        Ok(self.store().change(|cache| {
+        let evicted = self.store().change(|cache| {
             let before = cache.usage().bytes;
             cache.evict(Usage {
                 bytes,
                 ..Usage::default()
             });
             before - cache.usage().bytes
-        }))
+        });
+        if evicted < bytes {
+            self.store().nics().release_idle_windows();
+        }
+        Ok(evicted)
     }
 
     /// Calls `callback` for each key, just before it is deregistered.

@@ -26,6 +26,11 @@ impl Access {
     /// It is not a right, so [`all`](Self::all) lacks it, and `from_bits` does not know it.
     pub const RELAXED_ORDERING: Self = Self::from_bits_retain(32);
 
+    /// Among a region's rights: windows may be bound to its MRs, which have no remote right.
+    pub(crate) const BINDABLE: Self = Self::from_bits_retain(16);
+
+    pub(crate) const REMOTE: Self = Self::all().difference(Self::LOCAL_WRITE);
+
     /// Every flag that a lease may ask for.
     pub(crate) const OF_LEASES: Self = Self::all().union(Self::RELAXED_ORDERING);
 

@@ -65,8 +65,8 @@ impl Plan {
             };
             (pages, validator)
         };
-        let region = NewRegion {
-            range: if miss.purpose == Purpose::Exact || span.len() > longest {
+        let mut region = NewRegion {
+            range: if miss.is_exact() || span.len() > longest {
                 bytes
             } else {
                 span
@@ -80,6 +80,13 @@ impl Plan {
             addressed: validator.is_addressed(),
             charged: validator.is_host_memory(),
         };
+        // A window saves nothing on memory that is not cached, and mlx5 binds none to a dma-buf.
+        if let Some(window) = miss.window
+            && !(region.cacheable && validator.is_host_memory())
+        {
+            (region.range, region.rights) = (miss.bytes(), window.access.bits());
+            region.cacheable = false;
+        }
         if region.cacheable && store.limits().is_due(region.range.len() as u64) {
             let limits = store.limits().read(STORES.len().max(1));
             store.change(|cache| cache.change_limits(limits));
@@ -104,7 +111,7 @@ pub(super) struct Filling<'a> {
     lease: Option<Lease>,
     cacheable: bool,
     neighbours: Neighbours,
-    /// It is known to have overlapped no region, so it has none to absorb.
+    /// It has no region to absorb: it overlapped none, or they may be wanted for their exact bounds.
     alone: bool,
 }
 
@@ -189,7 +196,9 @@ impl<'a> Filling<'a> {
         ) = (self.store, plan);
         let hazard = free_hazard(store, cache)?;
         cache.reserve().map_err(|_| Error::out_of_memory())?;
-        if miss.purpose == Purpose::Cache
+        if miss.is_exact() {
+            self.alone = true;
+        } else if miss.purpose == Purpose::Cache
             && miss.attempts == 0
             && region.cacheable
             && record.validator.is_host_memory()

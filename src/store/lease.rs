@@ -4,19 +4,24 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
+use super::mr::Mr;
 use super::nics::Nic;
 use super::other_nics::keys_for;
 use super::record::{Locked, RegionRef};
+use super::revocable::Revocable;
 use super::shortage::with_memory;
 use super::state::{STORES, SharedStore, Store};
 use super::threads::free_hazard_even_if_closed;
 use super::validate::is_current;
 use crate::cache::{self, Hazard, Hit, Owner};
+use crate::nic::verbs::{Pd, Window};
 use crate::sys::thread::NoCancel;
-use crate::{Access, Error, Keys, Result};
+use crate::{Access, Error, ErrorKind, Keys, Registration, Result};
 
 const RELEASED: usize = 0;
 const EMPTY: usize = 1;
+/// Added to the address of a [`Revocable`].
+const REVOCABLE: usize = 1;
 
 /// Keys that work until this is dropped, whatever happens to the mapping or the cache.
 ///
@@ -28,7 +33,8 @@ pub struct Lease {
     keys: Keys,
     /// The hazard, if other leases can share its region.
     cached: Option<&'static Hazard>,
-    /// With `cached`, the NIC. Without: `RELEASED`, `EMPTY`, or the hazard of a region of its own.
+    /// With `cached`, the NIC. Without: `RELEASED`, `EMPTY`, the hazard of a region of its own, or
+    /// a [`Revocable`].
     word: usize,
 }
 
@@ -85,10 +91,38 @@ impl Lease {
         self
     }
 
+    /// Makes it the pin of a lease with `access`. That has the window's remote key, or with no
+    /// window this one's, which must then be exact if any remote right is asked for.
+    pub(super) fn into_revocable(
+        self,
+        window: Option<(Arc<Pd>, Window)>,
+        access: Access,
+    ) -> Result<Self> {
+        let rkey = match &window {
+            Some((_, window)) => window.rkey(),
+            None if access.intersects(Access::REMOTE) => self.keys.rkey,
+            // Another caller may have given the region remote rights, which would outlast this.
+            None => 0,
+        };
+        Ok(Self {
+            keys: Keys { rkey, ..self.keys },
+            cached: None,
+            word: Revocable::create(self, window, access)? + REVOCABLE,
+        })
+    }
+
+    fn revocable(&self) -> Option<&Revocable<Self>> {
+        let is_revocable = self.cached.is_none() && self.word > EMPTY && self.word & REVOCABLE != 0;
+        // SAFETY: the lease is one of its clones.
+        is_revocable.then(|| unsafe { Revocable::at(self.word - REVOCABLE) })
+    }
+
     fn hazard(&self) -> Option<&'static Hazard> {
-        let uncached = || {
-            // SAFETY: a word above `EMPTY` is a hazard's address, and hazards are never unmapped.
-            (self.word > EMPTY).then(|| unsafe { &*ptr::with_exposed_provenance(self.word) })
+        let uncached = || match self.revocable() {
+            Some(revocable) => revocable.pin().hazard(),
+            None if self.word <= EMPTY => None,
+            // SAFETY: any other word is a hazard's address, and hazards are never unmapped.
+            None => Some(unsafe { &*ptr::with_exposed_provenance(self.word) }),
         };
         self.cached.or_else(uncached)
     }
@@ -108,13 +142,19 @@ impl Lease {
 
     /// The keys of another NIC for the same bytes, which is registered with now if need be.
     ///
-    /// Fails with `ESTALE` if the pages behind these bytes are known to have changed.
+    /// Fails with `ESTALE` if the pages behind these bytes are known to have changed, and with
+    /// `EOPNOTSUPP` for a revocable lease.
     pub fn keys_for(&self, nic: Nic) -> Result<Keys> {
         let Some(region) = self.region() else {
             return self.check_empty().map(|()| Keys::default());
         };
         if self.nic() == Some(nic) {
             return Ok(self.keys);
+        }
+        if self.revocable().is_some() {
+            let cause = "a revocable lease has the keys of one NIC";
+            return Err(Error::new(ErrorKind::InvalidInput, libc::EOPNOTSUPP, cause)
+                .remedy("acquire one on each"));
         }
         keys_for(store_of(region), region, nic.index())
     }
@@ -126,6 +166,10 @@ impl Lease {
         let Some(region) = self.region() else {
             return self.check_empty().map(|()| Self::empty());
         };
+        if let Some(revocable) = self.revocable() {
+            revocable.add_clone();
+            return Ok(Self { ..*self });
+        }
         let (store, _no_cancel) = (store_of(region), NoCancel::new());
         let lease_again = |cache: &mut Locked<'_>| {
             let hazard = free_hazard_even_if_closed(store, cache)?;
@@ -164,20 +208,26 @@ impl Lease {
 
     /// The NIC that it was acquired on, unless its range is empty.
     pub fn nic(&self) -> Option<Nic> {
-        match self.cached {
-            Some(_) => Some(Nic::new(self.word as u32)),
-            None => Some(Nic::new(self.region()?.payload().mrs.first()?.nic)),
+        match (self.cached, self.revocable()) {
+            (Some(_), _) => Some(Nic::new(self.word as u32)),
+            (None, Some(revocable)) => revocable.pin().nic(),
+            (None, None) => Some(Nic::new(self.region()?.payload().mrs.first()?.nic)),
         }
     }
 
-    /// The bytes that [`keys`](Self::keys) cover: those asked for, and often more.
+    /// The bytes that [`keys`](Self::keys) cover: those asked for, and often more, unless it is
+    /// exact or revocable.
     pub fn range(&self) -> Range<usize> {
-        self.region().map_or(0..0, RegionRef::range)
+        self.region().map_or(0..0, |region| match self.revocable() {
+            Some(_) => region.leased(),
+            None => region.range(),
+        })
     }
 
     /// The rights of its keys: those asked for, and any that a caller asked for the same pages.
     pub fn access(&self) -> Access {
-        Access::from_bits_retain(self.region().map_or(0, RegionRef::rights))
+        let of_region = || Access::from_bits_retain(self.region().map_or(0, RegionRef::rights));
+        self.revocable().map_or_else(of_region, Revocable::access) & Access::OF_LEASES
     }
 
     /// The registrar's handle for its keys: the `struct ibv_mr *` of a verbs NIC, or zero if the
@@ -233,12 +283,33 @@ extern "C" fn release_uncached(word: usize) {
         cached: None,
         word,
     });
-    if let Some(hazard) = lease.region().map(RegionRef::hazard) {
-        let _no_cancel = NoCancel::new();
-        STORES
-            .find(hazard.owner())
-            .into_iter()
-            .for_each(|owner| Found(owner).release_now(hazard));
+    let Some(hazard) = lease.region().map(RegionRef::hazard) else {
+        return;
+    };
+    let _no_cancel = NoCancel::new();
+    if lease.revocable().is_some() {
+        // SAFETY: the lease was one of its clones.
+        if let Some(last) = unsafe { Revocable::remove_clone(word - REVOCABLE) } {
+            announce_window(&last);
+        }
+    } else if let Some(owner) = STORES.find(hazard.owner()) {
+        Found(owner).release_now(hazard);
+    }
+}
+
+/// Tells the listeners that a window's key is about to end.
+fn announce_window(revocable: &Revocable<Lease>) {
+    let pin = revocable.pin();
+    if let (Some(rkey), Some(region), Some(nic)) = (revocable.window_key(), pin.region(), pin.nic())
+    {
+        let window = Mr {
+            registration: Registration::new(Keys { rkey, ..pin.keys }, 0),
+            nic: nic.index(),
+            in_kernel: false,
+        };
+        store_of(region)
+            .listeners()
+            .announce(&window, &region.leased());
     }
 }
 

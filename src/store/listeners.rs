@@ -16,7 +16,7 @@ pub struct DeadKey {
     pub nic: Nic,
     /// The keys.
     pub keys: Keys,
-    /// The registrar's handle for them.
+    /// The registrar's handle for them. Zero for a memory window, of which only the remote key dies.
     pub cookie: usize,
     /// The bytes that they covered.
     pub range: Range<usize>,

@@ -83,6 +83,7 @@ fn find(store: &Store, cache: &Locked<'_>, miss: &Miss, longest: usize) -> Optio
     let score = |id, record: &Record| match cache.state(id) {
         _ if !is_trusted(id, record) || record.mrs.was_removed(miss.query.nic) => None,
         _ if !cache::has_ordering(cache.rights(id), miss.query.rights) => None,
+        _ if miss.is_exact() && cache.range(id) != miss.bytes() => None,
         State::Cached if record.mrs.get(miss.query.nic).is_some() => Some(2),
         State::Cached => (cache.range(id).len() <= longest).then_some(1),
         State::Registering => (!in_callback()).then_some(0),

@@ -21,11 +21,13 @@ mod register;
 mod registry;
 mod remove_nic;
 mod request;
+mod revocable;
 mod shortage;
 mod state;
 mod sweep;
 mod threads;
 mod validate;
+mod windows;
 
 pub(crate) use self::explain::{explain, fault_in};
 pub(crate) use self::hit::{hit, search, try_harder};
@@ -43,3 +45,4 @@ pub(crate) use self::request::{Miss, Purpose};
 pub(crate) use self::shortage::with_room;
 pub(crate) use self::state::{SharedStore, Store};
 pub(crate) use self::sweep::{sweep_devices, sweep_host};
+pub(crate) use self::windows::acquire_revocable;

@@ -196,6 +196,12 @@ impl Nics {
             .for_each(|nic| nic.pd().into_iter().for_each(|pd| pd.release_idle()));
     }
 
+    /// Destroys idle windows, which count against the same limits as MRs. Says whether there were any.
+    pub(crate) fn release_idle_windows(&self) -> bool {
+        let release = |nic: Arc<NicEntry>| nic.pd().is_some_and(|pd| pd.windows().release_idle());
+        self.iter().map(release).filter(|&any| any).count() > 0
+    }
+
     /// Whether deregistering may run the caller's code.
     pub(crate) fn any_is_custom(&self) -> bool {
         self.iter().any(|nic| matches!(nic.kind, NicKind::Custom))

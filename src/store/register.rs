@@ -28,13 +28,15 @@ pub(super) fn register(
     range: &Range<usize>,
 ) -> Result<Mr> {
     let entry = &*store.nics().get(nic)?;
-    let request = Request::host(
-        range.start,
-        range.len(),
-        Access::from_bits_retain(region.rights()),
-    );
+    let mut access = Access::from_bits_retain(region.rights());
+    let is_bindable = entry.pd().is_some_and(|pd| pd.allows_binding(access));
+    access.set(Access::BINDABLE, is_bindable);
+    let request = Request::host(range.start, range.len(), access);
     let (registration, in_kernel) = match store.validators().memory(&region.payload().validator) {
         Memory::Host => (ask_nic(store, entry, &request)?, false),
+        // Providers bind only to their own `struct ibv_mr`. And a bound window can keep its MR from
+        // being destroyed, which must never happen to one of the module's.
+        Memory::Pinned(_) if is_bindable => (ask_nic(store, entry, &request)?, false),
         Memory::Pinned(module) => match register_in_kernel(store, module, region, entry, range)? {
             Some(registration) => (registration, true),
             None => (ask_nic(store, entry, &request)?, false),

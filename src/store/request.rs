@@ -7,6 +7,7 @@ use super::nics::NicInUse;
 use super::state::Store;
 use crate::cache::Query;
 use crate::hmem::Kind;
+use crate::nic::verbs::Bounds;
 use crate::sys::page::page_size;
 use crate::watch::DmaBuf;
 use crate::{Access, Error, Result};
@@ -23,12 +24,21 @@ pub(crate) enum Purpose {
     Preregister,
 }
 
+/// The window that a region is wanted for.
+#[derive(Clone, Copy)]
+pub(super) struct ForWindow {
+    /// The window's rights. Memory that no window can serve gets them on an exact MR.
+    pub(super) access: Access,
+    pub(super) bounds: Bounds,
+}
+
 /// A request, and how far the attempts to serve it have come.
 pub(crate) struct Miss {
     pub(super) query: Query,
     pub(super) purpose: Purpose,
     pub(super) dmabuf: Option<Arc<DmaBuf>>,
     pub(super) hint: Option<Kind>,
+    pub(super) window: Option<ForWindow>,
     pub(super) attempts: u32,
     /// The address has turned out to be host memory, so this process's mappings can explain a failure.
     pub(super) is_host_memory: bool,
@@ -42,6 +52,7 @@ impl Miss {
             purpose,
             dmabuf: None,
             hint: None,
+            window: None,
             attempts: 0,
             is_host_memory: false,
         }
@@ -57,6 +68,20 @@ impl Miss {
             dmabuf: Some(dmabuf),
             ..self
         }
+    }
+
+    /// Asks, in place of its remote rights, for a region to bind a window with them to.
+    pub(super) fn for_window(mut self, bounds: Bounds) -> Self {
+        let access = Access::from_bits_retain(self.query.rights);
+        self.query.rights = (access.difference(Access::REMOTE) | Access::BINDABLE).bits();
+        self.window = Some(ForWindow { access, bounds });
+        self
+    }
+
+    /// Whether only a region of just its bytes will do.
+    pub(super) fn is_exact(&self) -> bool {
+        self.purpose == Purpose::Exact
+            || (self.window).is_some_and(|window| window.bounds == Bounds::OfMr)
     }
 
     pub(crate) fn bytes(&self) -> Range<usize> {
@@ -77,8 +102,9 @@ impl Miss {
         self.attempts > 2 * WATCHED_ATTEMPTS
     }
 
+    /// Whether its pages are pinned for writing, as the kernel does for any MR that allows windows.
     pub(super) fn writes(&self) -> bool {
-        self.query.rights & Access::LOCAL_WRITE.bits() != 0
+        self.query.rights & (Access::LOCAL_WRITE | Access::BINDABLE).bits() != 0
     }
 
     /// Checks its arguments. Its NIC cannot be removed while the result lives.
@@ -91,6 +117,7 @@ impl Miss {
         } = self.query;
         store.check_usable()?;
         let in_use = store.nics().enter(nic)?;
+        let rights = self.window.map_or(rights, |window| window.access.bits());
         if rights & !Access::OF_LEASES.bits() != 0 {
             return Err(Error::invalid(format_args!(
                 "{:#x} is not an access flag",

@@ -81,6 +81,9 @@ fn free_some(store: &Store, round: u32, in_any_domain: bool) -> bool {
         return true;
     }
     drop(cache);
+    if store.nics().release_idle_windows() {
+        return true;
+    }
     // The limit is the process's, so other domains' idle regions are in the way too.
     in_any_domain
         && STORES.iter().any(|other| {

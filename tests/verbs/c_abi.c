@@ -101,12 +101,31 @@ static void on_demand(void)
 	}
 }
 
+static void revocable_keys(void)
+{
+	struct pinfold_lease_info info = { .size = sizeof(info) };
+	struct pinfold_lease lease;
+	uint32_t has;
+
+	for (uint32_t nic = 0; nic < 2; nic++) {
+		CHECK(!pinfold_nic_has_windows(domain, nic, &has) && has == (nic == 0));
+		OK(pinfold_acquire_revocable(domain, nic, memory + 3, 5, PINFOLD_REMOTE_READ, &lease));
+		OK(pinfold_lease_query(&lease, &info));
+		CHECK(info.addr == memory + 3 && info.len == 5 && info.access == PINFOLD_REMOTE_READ);
+		CHECK((lease.keys.rkey != ((struct ibv_mr *)info.cookie)->rkey) == has);
+		pinfold_release(&lease);
+	}
+	REFUSED(pinfold_nic_has_windows(domain, 2, &has), EINVAL, "no NIC 2");
+	REFUSED(pinfold_acquire_revocable(domain, 0, memory, 5, 16, &lease), EINVAL, "access flag");
+}
+
 int main(void)
 {
 	CHECK(!pinfold_domain_open(NULL, &domain));
 	discovery();
 	descriptors();
 	on_demand();
+	revocable_keys();
 	CHECK(!pinfold_domain_close(domain));
 	return 0;
 }

@@ -16,3 +16,4 @@ mod rig;
 mod stale;
 #[path = "../support/mod.rs"]
 mod support;
+mod windows;

@@ -153,6 +153,24 @@ int pinfold_acquire_exact(struct pinfold_domain *domain,
                           struct pinfold_lease *lease);
 
 /**
+ * As `pinfold_acquire`, but the remote key covers exactly these bytes, and is dead when the release
+ * returns. It is a memory window over a cached region, or else (see `pinfold_nic_has_windows`) costs
+ * a registration. With no remote right it is 0. `pinfold_lease_keys` gives no other NIC's keys.
+ */
+int pinfold_acquire_revocable(struct pinfold_domain *domain,
+                              uint32_t nic,
+                              const void *addr,
+                              size_t len,
+                              uint32_t access,
+                              struct pinfold_lease *lease);
+
+/**
+ * Sets `*has` to 1 if a NIC can bind memory windows now, else to 0. The first call for a device
+ * tries one, which takes some milliseconds.
+ */
+int pinfold_nic_has_windows(struct pinfold_domain *domain, uint32_t nic, uint32_t *has);
+
+/**
  * Leases keys for bytes of a dma-buf, which they address by offset. The caller keeps `fd`. The
  * cache keeps the buffer alive until it is evicted or passed to `pinfold_invalidate_dmabuf`.
  */

@@ -6,9 +6,11 @@ mod odp_capabilities;
 mod paging;
 mod pd;
 mod register;
+mod windows;
 
 pub(crate) use crate::sys::verbs::device_names;
 pub use info::{LinkLayer, NicInfo, PortInfo};
 pub use odp_capabilities::{OdpCapabilities, OdpOperations, Transport};
 pub use pd::NicOptions;
 pub(crate) use pd::{OdpMr, Pd};
+pub(crate) use windows::{Bounds, Window};

@@ -7,6 +7,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::OdpCapabilities;
+use super::windows::Windows;
 use crate::hmem::Kind;
 use crate::sys::verbs::ffi::*;
 use crate::sys::verbs::{Owned, RawPd, keys_of};
@@ -53,8 +54,9 @@ pub(super) struct Paging {
 /// A verbs NIC.
 pub(crate) struct Pd {
     relaxed_ordering: bool,
-    /// Holds memory regions, so it is dropped before `raw`.
+    /// These two hold verbs objects, so they are dropped before `raw`.
     pub(super) paging: Paging,
+    windows: Windows,
     raw: Arc<RawPd>,
 }
 
@@ -87,8 +89,19 @@ impl Pd {
             // A library too old to pass the flag is like a NIC that ignores it.
             relaxed_ordering: options.relaxed_ordering && raw.verbs().ibv_reg_mr_iova2.is_some(),
             paging: Paging::default(),
+            // SAFETY: it is dropped first, and each lease that has a window keeps `self` alive.
+            windows: unsafe { Windows::new(&raw) },
             raw: Arc::new(raw),
         }
+    }
+
+    pub(crate) fn windows(&self) -> &Windows {
+        &self.windows
+    }
+
+    /// Whether a registration with these flags lets windows be bound to it.
+    pub(crate) fn allows_binding(&self, access: Access) -> bool {
+        access.contains(Access::BINDABLE) && self.windows.are_offered()
     }
 
     /// Whether registrations ask for relaxed ordering.
@@ -102,7 +115,7 @@ impl Pd {
             || access.contains(Access::RELAXED_ORDERING) && self.verbs().ibv_reg_mr_iova2.is_some()
     }
 
-    /// Whether a team, or a lease that pages on demand, holds it beside `known` other handles.
+    /// Whether a team, a window or a lease that pages on demand holds it beside `known` other handles.
     pub(crate) fn is_shared(this: &Arc<Self>, known: usize) -> bool {
         Arc::strong_count(this) > known || Arc::strong_count(&this.raw) > 1
     }
@@ -110,6 +123,7 @@ impl Pd {
     /// Destroys what is kept on it for later leases.
     pub(crate) fn release_idle(&self) {
         self.release_whole_address_space();
+        self.windows.release_idle();
     }
 
     pub(super) fn access_flags(&self, access: Access) -> ibv_access_flags {
@@ -117,7 +131,11 @@ impl Pd {
             true => IBV_ACCESS_RELAXED_ORDERING,
             false => 0,
         };
-        (access.with_implied() & Access::all()).bits() | ordering
+        let binding = match self.allows_binding(access) {
+            true => IBV_ACCESS_MW_BIND,
+            false => 0,
+        };
+        (access.with_implied() & Access::all()).bits() | ordering | binding
     }
 
     /// Explains why `verb` refused `request`.

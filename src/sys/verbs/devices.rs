@@ -85,6 +85,17 @@ pub(super) fn open(verbs: Verbs, name: &str) -> Result<NonNull<ibv_context>> {
         return Err(Error::new(ErrorKind::Unavailable, libc::ENODEV, cause).remedy(remedy));
     };
     // SAFETY: the device belongs to the live list.
+    unsafe { open_device(verbs, device, &name) }
+}
+
+/// # Safety
+/// `device` is in a live list of `verbs`, or open.
+pub(super) unsafe fn open_device(
+    verbs: Verbs,
+    device: *mut ibv_device,
+    name: &str,
+) -> Result<NonNull<ibv_context>> {
+    // SAFETY: the caller's promise.
     created(unsafe { (verbs.ibv_open_device)(device) }).map_err(|error| {
         Error::system(error, format!("cannot open RDMA device {name}"))
             .remedy("check that this user may read and write its file in /dev/infiniband")

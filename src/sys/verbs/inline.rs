@@ -7,7 +7,8 @@ use std::io;
 use std::ptr::{self, NonNull};
 
 use super::ffi::*;
-use super::status;
+use super::objects::Owned;
+use super::status::{created, status};
 
 /// One operation of a context's extended table, which grows downwards from the context.
 macro_rules! extended {
@@ -77,6 +78,33 @@ pub(crate) unsafe fn advise_mr(
     unsafe {
         let advise = extended!((*pd).context, advise_mr).ok_or_else(unsupported)?;
         status(advise(pd, advice, flags, &mut range, 1))
+    }
+}
+
+/// `ibv_alloc_mw`, of type 1.
+pub(crate) unsafe fn alloc_mw(pd: *mut ibv_pd) -> io::Result<Owned<ibv_mw>> {
+    // SAFETY: the protection domain is live, and the new window is ours.
+    unsafe {
+        let ops = &raw const (*(*pd).context).ops;
+        let (alloc, dealloc) = (*ops)
+            .alloc_mw
+            .zip((*ops).dealloc_mw)
+            .ok_or_else(unsupported)?;
+        Ok(Owned::new(created(alloc(pd, IBV_MW_TYPE_1))?, dealloc))
+    }
+}
+
+/// `ibv_bind_mw`. Providers read past the end of `struct ibv_mr`, so the MR must be libibverbs' own.
+pub(crate) unsafe fn bind_mw(
+    qp: NonNull<ibv_qp>,
+    window: NonNull<ibv_mw>,
+    request: &mut ibv_mw_bind,
+) -> io::Result<()> {
+    // SAFETY: both objects are live, and the caller answers for the request.
+    unsafe {
+        let ops = &raw const (*(*qp.as_ptr()).context).ops;
+        let bind = (*ops).bind_mw.ok_or_else(unsupported)?;
+        status(bind(qp.as_ptr(), window.as_ptr(), request))
     }
 }
 

@@ -42,6 +42,8 @@ const _: () = {
     assert!(size_of::<ffi::ibv_device_attr_ex>() >= 400);
     assert!(size_of::<ffi::ibv_gid_entry>() == 32);
     assert!(size_of::<ffi::ibv_mr>() == 48);
+    assert!(size_of::<ffi::ibv_mw>() == 32);
+    assert!(size_of::<ffi::ibv_mw_bind>() == 48);
     assert!(size_of::<ffi::ibv_pd>() == 16);
     assert!(size_of::<ffi::ibv_port_attr>() >= 52);
     assert!(size_of::<ffi::ibv_qp_attr>() == 144);

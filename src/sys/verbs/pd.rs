@@ -29,9 +29,37 @@ impl RawPd {
     /// Opens a device, and makes a protection domain on it.
     pub(crate) fn open(name: &str) -> Result<Self> {
         let verbs = Verbs::system()?;
-        // SAFETY: both objects are new and ours, and `owned` keeps them as long as `Self`.
+        // SAFETY: the context is new.
+        unsafe { Self::on_context(verbs, devices::open(verbs, name)?, name) }
+    }
+
+    /// Opens its device once more, and makes a protection domain there.
+    pub(crate) fn reopen(&self) -> Result<Self> {
+        // SAFETY: an open context keeps its device, and the other context is new.
         unsafe {
-            let context = Owned::new(devices::open(verbs, name)?, verbs.ibv_close_device);
+            let context = devices::open_device(self.verbs, (*self.context).device, &self.name)?;
+            Self::on_context(self.verbs, context, &self.name)
+        }
+    }
+
+    /// Another handle, which owns nothing.
+    ///
+    /// # Safety
+    /// The result is not used once `self` is dropped.
+    pub(crate) unsafe fn alias(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            owned: None,
+            ..*self
+        }
+    }
+
+    /// # Safety
+    /// `verbs` opened the context, and nothing else closes it.
+    unsafe fn on_context(verbs: Verbs, context: NonNull<ibv_context>, name: &str) -> Result<Self> {
+        // SAFETY: both objects are ours, and `owned` keeps them as long as `Self`.
+        unsafe {
+            let context = Owned::new(context, verbs.ibv_close_device);
             let pd = created((verbs.ibv_alloc_pd)(context.as_ptr())).map_err(|error| {
                 Error::system(error, format!("cannot make a protection domain on {name}"))
             })?;

@@ -32,7 +32,7 @@ static void apply(struct device *device, char *setting)
 	REQUIRE(setting);
 #define SET(field) if (!strcmp(name, #field)) { device->field = strtoul(setting, NULL, 0); return; }
 	SET(odp) SET(rc) SET(ud) SET(prefetch) SET(dmabuf) SET(max_mr_size) SET(max_mr)
-	SET(fail) SET(denied) SET(down) SET(infiniband)
+	SET(fail) SET(denied) SET(down) SET(infiniband) SET(windows) SET(max_mw) SET(bad_bind)
 	misuse(__func__, "a known setting");
 }
 
@@ -46,7 +46,7 @@ __attribute__((constructor)) static void configure(void)
 		REQUIRE(device_count <= MAX_DEVICES);
 		snprintf(device->ibv.name, sizeof(device->ibv.name), "%s", strsep(&entry, ","));
 		device->max_mr_size = ~0UL;
-		device->max_mr = MAX_OBJECTS / 2;
+		device->max_mr = device->max_mw = MAX_OBJECTS / 2;
 		while (entry)
 			apply(device, strsep(&entry, ","));
 	}
@@ -79,6 +79,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 		.fw_ver = "double",
 		.max_mr_size = device_of(context)->max_mr_size,
 		.max_mr = device_of(context)->max_mr,
+		.device_cap_flags = device_of(context)->windows ? IBV_DEVICE_MEM_WINDOW : 0,
 		.max_qp = MAX_OBJECTS,
 		.max_qp_wr = 256,
 		.max_cqe = 4096,

@@ -7,6 +7,10 @@
  *   prefetch     1: it has ibv_advise_mr
  *   dmabuf       1: it registers dma-bufs, for which any mappable file serves
  *   max_mr_size, max_mr
+ *   windows      1: it has type 1 memory windows, as mlx5 does; 2: as Soft-RoCE does, which holds a
+ *                peer only to the MR's bounds; 3: a faulty NIC, on which unbinding does nothing
+ *   max_mw
+ *   bad_bind     which bind, counted from 1, completes with an error
  *   fail         the errno of every registration
  *   denied       1: it cannot be opened
  *   down         1: its port is down
@@ -26,7 +30,8 @@
 struct device {
 	struct ibv_device ibv;
 	unsigned long odp, rc, ud, prefetch, dmabuf, max_mr_size, max_mr, fail, denied, down, infiniband;
-	unsigned long live_mrs;
+	unsigned long windows, max_mw, bad_bind;
+	unsigned long live_mrs, live_mws, binds;
 };
 
 struct pd {
@@ -40,12 +45,14 @@ struct mr {
 	unsigned int access;
 	char *mapping; /* of a dma-buf from its start, or a copy of read-only pages */
 	size_t offset;
+	bool is_dmabuf;
+	int bound_windows;
 };
 
 #define COUNTERS(X) \
 	X(registrations) X(live_mrs) X(live_pds) X(relaxed_mrs) X(odp_mrs) X(implicit_mrs) X(dmabuf_mrs) \
 	X(capability_queries) X(prefetches) X(prefetched_bytes) X(write_prefetches) X(waited_prefetches) \
-	X(in_flight)
+	X(in_flight) X(remote_mrs) X(live_mws) X(binds) X(bindable_requests)
 
 #define FIELD(name) unsigned long name;
 extern struct counters { COUNTERS(FIELD) } counters;
@@ -73,6 +80,21 @@ static inline struct device *device_of(struct ibv_context *context)
 /* The region of this PD that has the key, covers the range and grants the rights, or NULL. */
 struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, size_t len,
 		   unsigned int access);
+
+/* Whether ibv_reg_mr() or a relative gave this pointer. */
+bool is_real_mr(const struct ibv_mr *mr);
+
+struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type);
+int dealloc_mw(struct ibv_mw *mw);
+int bind_mw(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind);
+enum ibv_wc_status run_bind(struct ibv_qp *qp, struct ibv_send_wr *wr);
+/* As find_mr(), for the key of a window. */
+struct mr *find_window(struct ibv_pd *pd, uint32_t key, uint64_t addr, size_t len, unsigned int access);
+
+static inline bool is_within(uint64_t addr, size_t len, uint64_t start, size_t room)
+{
+	return addr >= start && len <= room && addr - start <= room - len;
+}
 
 /* These need the lock. The first returns an errno, and the last whether every page was there. */
 int get_pages(struct mr *mr);

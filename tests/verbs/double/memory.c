@@ -7,7 +7,7 @@
 #include "double.h"
 
 #define WRITE_RIGHTS (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
-#define KNOWN_FLAGS (0xf | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING)
+#define KNOWN_FLAGS (0xf | IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_RELAXED_ORDERING)
 
 static struct mr *mrs[MAX_OBJECTS];
 
@@ -28,6 +28,9 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 
 	REQUIRE(len > 0 && !(wanted.access & ~KNOWN_FLAGS));
 	REQUIRE(!(wanted.access & WRITE_RIGHTS) || wanted.access & IBV_ACCESS_LOCAL_WRITE);
+	counters.bindable_requests += !!(wanted.access & IBV_ACCESS_MW_BIND);
+	if (wanted.access & IBV_ACCESS_MW_BIND && !device->windows)
+		return refuse(EOPNOTSUPP);
 	if (device->fail)
 		return refuse(device->fail);
 	if (wanted.access & IBV_ACCESS_ON_DEMAND && !(device->odp & IBV_ODP_SUPPORT))
@@ -40,6 +43,7 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 	while (mrs[handle])
 		REQUIRE(++handle < MAX_OBJECTS);
 	serial += 2;
+	wanted.is_dmabuf = dmabuf;
 	wanted.ibv = (struct ibv_mr){
 		pd->context, pd, (void *)wanted.iova, len, .handle = handle, .lkey = serial, .rkey = serial + 1
 	};
@@ -52,6 +56,7 @@ static struct ibv_mr *add(struct ibv_pd *pd, struct mr wanted, size_t len)
 	counters.live_mrs++;
 	counters.registrations++;
 	counters.relaxed_mrs += !!(wanted.access & IBV_ACCESS_RELAXED_ORDERING);
+	counters.remote_mrs += !!(wanted.access & (WRITE_RIGHTS | IBV_ACCESS_REMOTE_READ));
 	counters.odp_mrs += !!(wanted.access & IBV_ACCESS_ON_DEMAND);
 	counters.implicit_mrs += implicit;
 	counters.dmabuf_mrs += dmabuf;
@@ -99,6 +104,7 @@ int ibv_dereg_mr(struct ibv_mr *ibv)
 	LOCKED;
 
 	REQUIRE(ibv->handle < MAX_OBJECTS && mrs[ibv->handle] == mr);
+	REQUIRE(!mr->bound_windows);
 	mrs[ibv->handle] = NULL;
 	put_pages(mr);
 	((struct pd *)ibv->pd)->users--;
@@ -106,6 +112,11 @@ int ibv_dereg_mr(struct ibv_mr *ibv)
 	counters.live_mrs--;
 	free(mr);
 	return 0;
+}
+
+bool is_real_mr(const struct ibv_mr *mr)
+{
+	return mr->handle < MAX_OBJECTS && mrs[mr->handle] == (const struct mr *)mr;
 }
 
 struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, size_t len,
@@ -116,11 +127,11 @@ struct mr *find_mr(struct ibv_pd *pd, uint32_t key, bool remote, uint64_t addr, 
 
 		if (!mr || mr->ibv.pd != pd || key != (remote ? mr->ibv.rkey : mr->ibv.lkey))
 			continue;
-		if (addr < mr->iova || len > mr->ibv.length || addr - mr->iova > mr->ibv.length - len)
+		if (!is_within(addr, len, mr->iova, mr->ibv.length))
 			return NULL;
 		return access & ~mr->access ? NULL : mr;
 	}
-	return NULL;
+	return remote ? find_window(pd, key, addr, len, access) : NULL;
 }
 
 int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,

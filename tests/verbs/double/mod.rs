@@ -22,6 +22,7 @@ pub static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
                 "tests/verbs/double/memory.c",
                 "tests/verbs/double/pages.c",
                 "tests/verbs/double/queue.c",
+                "tests/verbs/double/windows.c",
             ],
         )
     };

@@ -98,7 +98,8 @@ int get_pages(struct mr *mr)
 	if (!is_fixed_buffer(mr))
 		return 0;
 	error = set_buffer(mr->ibv.handle, (struct iovec){ mr->ibv.addr, mr->ibv.length });
-	return error == EFAULT && !(mr->access & IBV_ACCESS_LOCAL_WRITE) ? copy_pages(mr) : error;
+	/* To the kernel's ib_access_writable(), an MR that allows windows is one that writes. */
+	return error == EFAULT && !(mr->access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) ? copy_pages(mr) : error;
 }
 
 void put_pages(struct mr *mr)

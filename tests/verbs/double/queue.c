@@ -213,6 +213,8 @@ static void run_in_flight(struct qp *qp)
 
 		if (qp->ibv.state == IBV_QPS_ERR)
 			wc.status = IBV_WC_WR_FLUSH_ERR;
+		else if (next->wr.opcode == IBV_WR_BIND_MW)
+			wc.status = run_bind(&qp->ibv, &next->wr);
 		else if (qp->ibv.qp_type == IBV_QPT_UD)
 			wc.status = run_datagram(qp, &next->wr, next->sge);
 		else
@@ -257,7 +259,10 @@ void verbs_double_pause(bool on)
 			run_in_flight(qps[number]);
 }
 
-const struct ibv_context_ops queue_ops = { .poll_cq = poll_cq, .post_send = post_send, .post_recv = post_recv };
+const struct ibv_context_ops queue_ops = {
+	.poll_cq = poll_cq, .post_send = post_send, .post_recv = post_recv,
+	.alloc_mw = alloc_mw, .bind_mw = bind_mw, .dealloc_mw = dealloc_mw,
+};
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {

@@ -10,7 +10,6 @@ mod datagram;
 mod pair;
 mod port;
 mod reliable;
-#[allow(dead_code, reason = "the command uses it")]
 mod wait;
 mod work;
 

@@ -171,6 +171,29 @@ impl Pair {
             .map_err(|error| self.refusal(error))
     }
 
+    /// Posts the binding of a type 1 window, and gives the key that it has once that completes.
+    ///
+    /// # Safety
+    /// The window and the MR, which libibverbs made, are of this pair's protection domain, and last
+    /// until then. No other thread is using the window. Peers may use the rights that it gets.
+    pub(crate) unsafe fn post_bind(
+        &self,
+        window: &Owned<ibv_mw>,
+        bind_info: ibv_mw_bind_info,
+    ) -> Result<u64> {
+        let mut request = ibv_mw_bind {
+            wr_id: 0,
+            send_flags: IBV_SEND_SIGNALED,
+            bind_info,
+        };
+        // SAFETY: the caller's promise.
+        unsafe {
+            inline::bind_mw(self.qp.get(), window.get(), &mut request)
+                .map_err(|error| self.refusal(error))?;
+            Ok((*window.as_ptr()).rkey.into())
+        }
+    }
+
     /// Posts a batch in order. `direct` fills in what is special to the transport.
     ///
     /// # Safety

@@ -1,4 +1,4 @@
-//! Waiting for one completion, as the command does. A team polls instead.
+//! Waiting for one completion. A team polls instead.
 
 use std::time::{Duration, Instant};
 
