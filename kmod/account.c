@@ -87,7 +87,7 @@ int pinfold_account_charge(struct pinfold_account *account, unsigned long pages)
 
 	spin_lock(&account->lock);
 	total = account->pages + pages;
-	if (account->regions >= region_cap || total > byte_cap >> PAGE_SHIFT) {
+	if (account->regions >= region_cap || (pages && total > byte_cap >> PAGE_SHIFT)) {
 		spin_unlock(&account->lock);
 		return -EDQUOT;
 	}
@@ -95,7 +95,7 @@ int pinfold_account_charge(struct pinfold_account *account, unsigned long pages)
 	account->pages = total;
 	spin_unlock(&account->lock);
 
-	if (total > rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT && !capable(CAP_IPC_LOCK)) {
+	if (pages && total > rlimit(RLIMIT_MEMLOCK) >> PAGE_SHIFT && !capable(CAP_IPC_LOCK)) {
 		pinfold_account_uncharge(account, pages);
 		return -ENOMEM;
 	}

@@ -60,7 +60,7 @@ struct pinfold_pages {
 struct pinfold_region {
 	struct mmu_interval_notifier notifier;
 	struct pinfold_context *ctx;
-	struct pinfold_pages pages;
+	struct pinfold_pages pages;	/* none if it is only watched */
 	u32 *word;		/* in the status table; NULL until pinned */
 	u32 state;		/* the word's value, under status.lock */
 	refcount_t users;	/* the table, and each ioctl in progress */
@@ -96,6 +96,7 @@ __poll_t pinfold_status_poll(struct pinfold_status *status, struct file *file, p
 void pinfold_status_ack(struct pinfold_status *status);
 
 /* pages.c */
+bool pinfold_is_accessible(unsigned long addr, unsigned long end);
 int pinfold_pages_describe(struct pinfold_pages *pages, u64 addr, u64 len, bool writable);
 int pinfold_pages_pin(struct pinfold_pages *pages);
 void pinfold_pages_unpin(struct pinfold_pages *pages);

@@ -9,6 +9,7 @@
 #include "compat.h"
 #include "internal.h"
 
+#define PIN_FLAGS (PINFOLD_PIN_WRITE | PINFOLD_PIN_REPORT_HUGE | PINFOLD_PIN_WATCH_ONLY)
 #define MR_ACCESS (PINFOLD_MR_LOCAL_WRITE | PINFOLD_MR_REMOTE_WRITE | PINFOLD_MR_REMOTE_READ | \
 		   PINFOLD_MR_REMOTE_ATOMIC | PINFOLD_MR_RELAXED_ORDERING)
 
@@ -46,8 +47,10 @@ static int ioctl_info(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 
 static int ioctl_pin(struct pinfold_context *ctx, union pinfold_cmd *cmd)
 {
-	if (cmd->pin.flags & ~(PINFOLD_PIN_WRITE | PINFOLD_PIN_REPORT_HUGE) || cmd->pin.reserved)
+	if (cmd->pin.flags & ~PIN_FLAGS || cmd->pin.reserved)
 		return -EOPNOTSUPP;
+	if (cmd->pin.flags & PINFOLD_PIN_WATCH_ONLY && cmd->pin.flags != PINFOLD_PIN_WATCH_ONLY)
+		return -EINVAL;
 	if (cmd->pin.region >= PINFOLD_STATUS_WORDS)
 		return -EINVAL;
 	return pinfold_region_create(ctx, &cmd->pin);

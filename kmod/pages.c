@@ -11,7 +11,7 @@
 /* Smaller, since this batch is on the stack. */
 #define COMPARE_BATCH 64UL
 
-static bool is_accessible(unsigned long addr, unsigned long end)
+bool pinfold_is_accessible(unsigned long addr, unsigned long end)
 {
 	struct vm_area_struct *vma;
 
@@ -36,7 +36,7 @@ int pinfold_pages_describe(struct pinfold_pages *pages, u64 addr, u64 len, bool 
 	if (end > TASK_SIZE)
 		return -EFAULT;
 	/* A wild length should fail before it costs a large array. */
-	if (len > PIN_BATCH * PAGE_SIZE && !is_accessible(addr, end))
+	if (len > PIN_BATCH * PAGE_SIZE && !pinfold_is_accessible(addr, end))
 		return -EFAULT;
 	pages->start = addr;
 	pages->count = len >> PAGE_SHIFT;

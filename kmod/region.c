@@ -33,10 +33,15 @@ static bool region_invalidate(struct mmu_interval_notifier *notifier,
 			      const struct mmu_notifier_range *range, unsigned long seq)
 {
 	struct pinfold_region *region = container_of(notifier, struct pinfold_region, notifier);
+	u32 bit = event_bit(range->event);
+
+	/* A protection event keeps the pages. A copy-on-write that follows is another event. */
+	if (!region->pages.count)
+		bit = bit == PINFOLD_STATUS_PROTECTED ? 0 : PINFOLD_STATUS_REPLACED;
 
 	spin_lock(&region->ctx->status.lock);
 	mmu_interval_set_seq(notifier, seq);
-	set_state(region, region->state | event_bit(range->event));
+	set_state(region, region->state | bit);
 	spin_unlock(&region->ctx->status.lock);
 	return true;
 }
@@ -78,6 +83,14 @@ static int pin_until_quiet(struct pinfold_region *region)
 	}
 }
 
+static int begin_watch(struct pinfold_region *region, const struct pinfold_ioc_pin *cmd)
+{
+	/* This waits out the changes that began too early to find the notifier. */
+	settle(region, mmu_interval_read_begin(&region->notifier), U32_MAX);
+	/* No event tells of a hole being filled. */
+	return pinfold_is_accessible(cmd->addr, cmd->addr + cmd->len) ? 0 : -EFAULT;
+}
+
 int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_pin *cmd)
 {
 	struct pinfold_region *region;
@@ -96,6 +109,8 @@ int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_
 				     cmd->flags & PINFOLD_PIN_WRITE);
 	if (err)
 		goto free;
+	if (cmd->flags & PINFOLD_PIN_WATCH_ONLY)
+		region->pages.count = 0;
 	/* An empty entry holds the number, while no lock is held. */
 	err = xa_insert(&ctx->regions, cmd->region, NULL, GFP_KERNEL_ACCOUNT);
 	if (err) {
@@ -114,7 +129,7 @@ int pinfold_region_create(struct pinfold_context *ctx, const struct pinfold_ioc_
 					   &region_ops);
 	if (err)
 		goto uncharge;
-	err = pin_until_quiet(region);
+	err = region->pages.count ? pin_until_quiet(region) : begin_watch(region, cmd);
 	if (err)
 		goto unwatch;
 	if (cmd->flags & PINFOLD_PIN_REPORT_HUGE)

@@ -21,6 +21,7 @@
 //! | use your own protection domain, an io_uring, or another device | [`Domain::add_pd`], [`Domain::add_io_uring`], [`Registrar`] |
 //! | reach the same bytes through another NIC | [`Lease::keys_for`] |
 //! | register ahead of time, and give peers the keys | [`Domain::preregister`], [`Descriptor`] |
+//! | keep a cache of your own true | [`Domain::watch_range`] |
 //! | page on demand | [`Domain::acquire_on_demand`] |
 //! | allocate, copy and share GPU memory | [`hmem`] |
 //! | allocate registered memory | [`space`] |
@@ -47,6 +48,7 @@ mod watch;
 mod wire;
 
 pub use descriptor::{Descriptor, DescriptorTable, RemoteAddress};
+pub use domain::WatchedRange;
 pub use domain::rdma_devices;
 pub use domain::{Config, Domain, PreregisterOptions, Preregistered};
 pub use domain::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};

@@ -26,6 +26,9 @@
 /* Registering ahead of time, and descriptors for peers. */
 #include "pinfold/regions.h"
 
+/* Watching memory for a cache of your own. */
+#include "pinfold/watch.h"
+
 /* On-demand paging. */
 #include "pinfold/odp.h"
 

@@ -29,7 +29,7 @@ fn priority(node: u32) -> u64 {
     (mixed ^ mixed >> 32).wrapping_mul(0xD6E8_FEB8_6659_FD93)
 }
 
-pub(super) struct IntervalTree {
+pub(crate) struct IntervalTree {
     nodes: Vec<Node>,
     root: u32,
     /// Unused nodes, linked through their first child.
@@ -37,7 +37,7 @@ pub(super) struct IntervalTree {
 }
 
 impl IntervalTree {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             nodes: Vec::new(),
             root: NIL,
@@ -46,11 +46,11 @@ impl IntervalTree {
     }
 
     /// Makes room for this many regions at once.
-    pub(super) fn reserve(&mut self, regions: usize) -> io::Result<()> {
+    pub(crate) fn reserve(&mut self, regions: usize) -> io::Result<()> {
         Ok(self.nodes.try_reserve(regions - self.nodes.len())?)
     }
 
-    pub(super) fn insert(&mut self, id: RegionId, range: Range<usize>) {
+    pub(crate) fn insert(&mut self, id: RegionId, range: Range<usize>) {
         let node = Node {
             reach: range.end,
             range,
@@ -70,14 +70,14 @@ impl IntervalTree {
     }
 
     /// Removes a region that is in the tree.
-    pub(super) fn remove(&mut self, id: RegionId, start: usize) {
+    pub(crate) fn remove(&mut self, id: RegionId, start: usize) {
         let [lower, rest] = self.split(self.root, (start, id));
         let [number, higher] = self.split(rest, (start, id + 1));
         self.nodes[number as usize].children[0] = std::mem::replace(&mut self.free, number);
         self.root = self.join(lower, higher);
     }
 
-    pub(super) fn overlapping(&self, range: &Range<usize>, visit: &mut impl FnMut(RegionId)) {
+    pub(crate) fn overlapping(&self, range: &Range<usize>, visit: &mut impl FnMut(RegionId)) {
         self.search(self.root, range, visit);
     }
 

@@ -41,6 +41,7 @@ mod usage;
 
 pub(crate) use self::hazard::{Hazard, HazardPool};
 pub(crate) use self::hit::{Hit, Payload, Probe, Query, RegionRef};
+pub(crate) use self::interval_tree::IntervalTree;
 pub(crate) use self::locked::{Cache, Locked};
 pub(crate) use self::merge::Neighbours;
 pub(crate) use self::owner::{Owner, RECHECK, finish_release};

@@ -21,3 +21,4 @@ mod registrar;
 mod rma;
 mod sized;
 mod version;
+mod watched_range;

@@ -71,6 +71,7 @@ impl Domain {
         if locks_held() > 0 {
             self.invalidate_deferred(addr, len);
         } else {
+            self.store().validators().ranges().invalidate(&range);
             self.store()
                 .change(|cache| cache.invalidate(&range, |_| Some(true)));
         }

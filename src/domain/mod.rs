@@ -15,9 +15,11 @@ mod preregister;
 mod reaper;
 mod region_keys;
 mod settings;
+mod watched_range;
 
 pub use self::config::Config;
 pub use self::discovery::rdma_devices;
 pub use self::handle::Domain;
 pub use self::odp::{OdpLease, OdpOptions, OdpPolicy, OdpScope, Prefetch};
 pub use self::preregister::{PreregisterOptions, Preregistered};
+pub use self::watched_range::WatchedRange;

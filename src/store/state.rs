@@ -132,6 +132,7 @@ impl Owner for Store {
         let queue = self.validators.queue();
         if !queue.is_empty() {
             queue.drain(|change| {
+                self.validators.ranges().invalidate(&change.range);
                 cache.invalidate(&change.range, |record| {
                     record.validator.is_changed_by(change.kind)
                 })

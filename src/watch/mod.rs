@@ -10,6 +10,7 @@ mod dmabuf;
 mod doorbell;
 mod module;
 mod queue;
+mod ranges;
 mod uffd;
 mod validator;
 

@@ -44,6 +44,31 @@ pub(super) fn check(module: &Module, id: RegionId, range: &Range<usize>, check: 
     )
 }
 
+/// Has pages watched, and not pinned.
+pub(super) fn watch(module: &Module, number: u32, pages: &Range<usize>) -> Result<()> {
+    module.watch(number, pages).map_err(|errno| {
+        let (kind, cause, remedy) = match errno {
+            Errno::EOPNOTSUPP => (
+                ErrorKind::Unavailable,
+                "the loaded module cannot watch without pinning",
+                "upgrade the module, or use the uffd watch",
+            ),
+            Errno::EFAULT => (
+                ErrorKind::BadMemory,
+                "some of it is not mapped, or is mapped with no access",
+                "check the address and the length",
+            ),
+            Errno::EDQUOT => (
+                ErrorKind::Limit,
+                "the process has as many regions as the module allows",
+                "drop some watched ranges, or raise the module's max_regions",
+            ),
+            _ => return Error::system(errno, "the module refused"),
+        };
+        Error::new(kind, errno as i32, cause).remedy(remedy)
+    })
+}
+
 /// The regions, of those below `bound`, whose pages may have gone.
 pub(super) fn suspects(module: &Module, bound: RegionId) -> impl Iterator<Item = RegionId> {
     let _ = module.acknowledge();

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+use std::time::Duration;
 
 use nix::errno::Errno;
 
@@ -12,12 +14,16 @@ use super::device::{self, DeviceRegions};
 use super::dmabuf::{DmaBuf, DmaBufRegions};
 use super::module;
 use super::queue::{ChangeKind, ChangeQueue};
+use super::ranges::WatchedRanges;
 use super::uffd::{UffdWatch, WatchedPages};
 use crate::cache::RegionId;
 use crate::hmem::cacheable::DeviceRange;
 use crate::sys::module::Module;
 use crate::sys::page::whole_pages;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
+
+/// How long a question about a watched range waits on other threads' unmaps, before it gets a no.
+const RANGE_PATIENCE: Duration = Duration::from_micros(200);
 
 /// Who will say when a region stops being valid.
 #[derive(Clone)]
@@ -153,6 +159,7 @@ pub(crate) struct Validators {
     queue: Arc<ChangeQueue>,
     devices: DeviceRegions,
     dmabufs: DmaBufRegions,
+    ranges: WatchedRanges,
 }
 
 impl Validators {
@@ -167,6 +174,7 @@ impl Validators {
             queue,
             devices: DeviceRegions::default(),
             dmabufs: DmaBufRegions::default(),
+            ranges: WatchedRanges::default(),
         })
     }
 
@@ -189,6 +197,10 @@ impl Validators {
 
     pub(crate) fn dmabufs(&self) -> &DmaBufRegions {
         &self.dmabufs
+    }
+
+    pub(crate) fn ranges(&self) -> &WatchedRanges {
+        &self.ranges
     }
 
     pub(crate) fn module(&self) -> Option<&Module> {
@@ -370,6 +382,68 @@ impl Validators {
             Validator::DmaBuf(buffer) => self.dmabufs.remove(id, &range, buffer),
             Validator::Uffd(_) | Validator::Manual | Validator::Promised => {}
         }
+    }
+
+    /// Starts to watch a range that is no region. Its `id` is its number in [`Self::ranges`].
+    pub(crate) fn arm_range(&self, watched: Watched<'_>) -> Result<()> {
+        match watched.validator {
+            Validator::Module => module::watch(self.the_module(), watched.id, &watched.range),
+            Validator::Uffd(_) if self.check(watched, &Check::Registered) == Verdict::Valid => {
+                Ok(())
+            }
+            Validator::Manual => Ok(()),
+            Validator::Uffd(_)
+            | Validator::Promised
+            | Validator::Device(_)
+            | Validator::DmaBuf(_) => Err(self.cannot_watch()),
+        }
+    }
+
+    fn cannot_watch(&self) -> Error {
+        let (kind, cause, remedy) = match self.host {
+            HostWatch::Uffd(_) => (
+                ErrorKind::BadMemory,
+                "userfaultfd cannot watch it now",
+                "use private anonymous memory that is mapped, or load the module",
+            ),
+            HostWatch::Module(_) | HostWatch::Manual | HostWatch::None => (
+                ErrorKind::Unavailable,
+                "this domain has no watch",
+                "see `pinfold doctor`",
+            ),
+        };
+        Error::new(kind, libc::EOPNOTSUPP, cause).remedy(remedy)
+    }
+
+    /// Whether nothing speaks against a range that has been armed.
+    pub(crate) fn is_range_unchanged(&self, watched: Watched<'_>) -> bool {
+        let (number, pages) = (watched.id, watched.range.clone());
+        let is_quiet = || self.queue.status().load(SeqCst) == 0;
+        let verdict = match watched.validator {
+            Validator::Module => {
+                Verdict::valid_if(self.the_module().range_status(number).load(Relaxed) == 0)
+            }
+            // With the probe off, it still waits for the events that are being read.
+            Validator::Uffd(_) if self.the_uffd().probes() || !is_quiet() => {
+                self.check(watched, &Check::Reuse(pages.clone(), RANGE_PATIENCE))
+            }
+            Validator::Uffd(_) | Validator::Manual => Verdict::Valid,
+            Validator::Promised | Validator::Device(_) | Validator::DmaBuf(_) => Verdict::Changed,
+        };
+        fence(Acquire);
+        // In this order: a change marks its ranges before it leaves the queue.
+        if verdict != Verdict::Valid || !is_quiet() && self.queue.touches(&pages) {
+            self.ranges.mark(number);
+        }
+        !self.ranges.is_marked(number)
+    }
+
+    /// Undoes `arm_range`, if it succeeded, and frees the range's number.
+    pub(crate) fn release_range(&self, number: u32) {
+        if let Some(module) = self.module() {
+            let _ = module.unwatch(number);
+        }
+        self.ranges.remove(number);
     }
 
     /// The regions of host memory, among those below `bound`, that need [`Check::Idle`].

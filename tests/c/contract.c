@@ -196,6 +196,29 @@ static void variables_set_the_limits(void)
 	unsetenv("PINFOLD_MAX_BYTES");
 }
 
+static void a_watched_range_knows_of_a_remap(void)
+{
+	pinfold_watched_range *range = NULL;
+
+	REFUSED(pinfold_watch_range(domain, memory, 0, &range), EINVAL, "empty");
+	REFUSED(pinfold_watch_range(domain, memory, PAGE, NULL), EINVAL, "range");
+	REFUSED(pinfold_watch_range(NULL, memory, PAGE, &range), EINVAL, "domain");
+	CHECK(!range && !pinfold_watched_range_is_unchanged(NULL));
+	pinfold_watched_range_release(NULL);
+	if (!caches) {
+		REFUSED(pinfold_watch_range(domain, memory, PAGE, &range), EOPNOTSUPP, "no watch");
+		return;
+	}
+	OK(pinfold_watch_range(domain, memory + 1, PAGE, &range));
+	CHECK(pinfold_watched_range_is_unchanged(range) && !counter(domain, "pinned_bytes"));
+	CHECK(pinfold_domain_close(domain) == -EBUSY);
+	map(memory + PAGE, PAGE);
+	if (watch_of(domain) == PINFOLD_WATCH_MANUAL)
+		OK(pinfold_invalidate(domain, memory + PAGE, PAGE));
+	CHECK(!pinfold_watched_range_is_unchanged(range));
+	pinfold_watched_range_release(range);
+}
+
 int main(void)
 {
 	void (*const tests[])(void) = {
@@ -207,6 +230,7 @@ int main(void)
 		a_nic_is_given_back_after_the_last_clone,
 		evicting_says_how_much,
 		a_child_is_refused,
+		a_watched_range_knows_of_a_remap,
 	};
 	size_t i;
 

@@ -48,25 +48,12 @@ fn counts() -> [usize; 2] {
     [SYSTEM_CALLS.load(SeqCst), ALLOCATIONS.get()]
 }
 
-/// Hits on two NICs, on a thread that can make no system call.
-fn assert_hits_are_free(rig: &Rig, other: Nic, range: Range<usize>) {
+/// Runs `round` once, and then [`ROUNDS`] times on a thread that can make no system call.
+fn assert_is_free(round: impl Fn() + Send + 'static) {
     // SAFETY: the handler only adds to an atomic.
     unsafe { signal(Signal::SIGSYS, SigHandler::Handler(count_system_call)) }.unwrap();
-    let (domain, nic, results) = (rig.domain.clone(), rig.nic, Arc::new(OnceLock::new()));
+    let results = Arc::new(OnceLock::new());
     let result = Arc::clone(&results);
-    let round = move || {
-        let whole = acquire(&domain, nic, range.clone(), Access::LOCAL_WRITE).unwrap();
-        let part = acquire(
-            &domain,
-            other,
-            range.start + 5..range.end - 7,
-            Access::LOCAL_READ,
-        )
-        .unwrap();
-        assert_eq!(whole.keys_for(other).unwrap(), part.keys());
-    };
-    round();
-    let before = rig.domain.stats();
     std::thread::spawn(move || {
         // A thread's first call may allocate.
         round();
@@ -86,6 +73,25 @@ fn assert_hits_are_free(rig: &Rig, other: Nic, range: Range<usize>) {
         after_control[0] > start[0] && after_control[1] > start[1],
         "the counters do not count"
     );
+}
+
+/// Hits on two NICs.
+fn assert_hits_are_free(rig: &Rig, other: Nic, range: Range<usize>) {
+    let (domain, nic) = (rig.domain.clone(), rig.nic);
+    let round = move || {
+        let whole = acquire(&domain, nic, range.clone(), Access::LOCAL_WRITE).unwrap();
+        let part = acquire(
+            &domain,
+            other,
+            range.start + 5..range.end - 7,
+            Access::LOCAL_READ,
+        )
+        .unwrap();
+        assert_eq!(whole.keys_for(other).unwrap(), part.keys());
+    };
+    round();
+    let before = rig.domain.stats();
+    assert_is_free(round);
     let after = rig.domain.stats();
     assert_eq!(
         (after.hits - before.hits, after.misses),
@@ -108,6 +114,15 @@ isolated! {
         let region = unsafe { rig.domain.preregister(all.start as _, all.len(), Access::LOCAL_WRITE, &options) };
         let _region = region.unwrap();
         assert_hits_are_free(&rig, other, pages.span(1..3));
+    }
+
+    fn nor_does_asking_about_a_watched_range(watch in ["module", "manual", "uffd uffd_probe=off"]) {
+        let (rig, pages) = (Rig::new(watch), Pages::new(2));
+        let [kept, replaced] = [0, 1].map(|page| rig.domain.watch_range(pages.at(page) as _, 1).unwrap());
+        pages.renew(1..2, 1);
+        rig.report(pages.span(1..2));
+        eventually("the change is applied", || rig.domain.flush().is_ok() && !replaced.is_unchanged());
+        assert_is_free(move || assert!(kept.is_unchanged() && !replaced.is_unchanged()));
     }
 
     fn nor_does_one_on_real_fences(watch in ["module", "manual"]) {

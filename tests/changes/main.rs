@@ -18,3 +18,4 @@ mod stress;
 mod support;
 mod table;
 mod unpinning;
+mod watched_ranges;

@@ -3,6 +3,7 @@
 use pinfold::{Config, Watch};
 
 use crate::kit::selftest::{self, Effect, Options, Report, Row, Verdict};
+use crate::rig::device_name;
 use crate::setting::{in_guest, kernel_is_before, module_in_guest};
 
 const WATCHES: [&str; 6] = [
@@ -50,12 +51,15 @@ fn may_skip(row: &Row, on_ring: bool) -> bool {
         || (on_ring || !in_guest()) && GUEST_ONLY.into_iter().any(is)
 }
 
-fn is_right(row: &Row, watch: &str, on_ring: bool) -> bool {
+fn is_right(row: &Row, watch: &str, on_ring: bool, watched_ranges: bool) -> bool {
     let unreported = watch == "manual unreported";
     match &row.verdict {
         Verdict::Fresh if watch == "none" => (row.cached, row.hits) == (false, 0),
         // This shows that each such case does replace pages, and that the table notices.
         Verdict::Fresh if unreported => row.effect != Effect::Replaces,
+        Verdict::Fresh if watched_ranges => {
+            row.cached || watch.starts_with("uffd") && !row.name.starts_with("private:")
+        }
         Verdict::Fresh if watch == "module" && row.effect == Effect::Keeps => {
             (row.hits, row.registrations) == (2, 1)
         }
@@ -75,7 +79,7 @@ fn is_right(row: &Row, watch: &str, on_ring: bool) -> bool {
     }
 }
 
-fn check(watch: &str, device: Option<&str>) -> Report {
+fn check(watch: &str, device: Option<&str>, watched_ranges: bool) -> Report {
     let mut config = Config::default();
     config
         .set("watch", watch.split(' ').next().unwrap())
@@ -86,6 +90,7 @@ fn check(watch: &str, device: Option<&str>) -> Report {
         uffd_probe: Some(watch != "uffd unprobed"),
         invalidate: watch != "manual unreported",
         disturb_the_node: in_guest() && device.is_some(),
+        watched_ranges,
         // There each deregistration waits for an RCU grace period, which is long under emulation.
         only: if in_guest() && device.is_none() && kernel_is_before((6, 5)) {
             "memfd"
@@ -99,7 +104,7 @@ fn check(watch: &str, device: Option<&str>) -> Report {
     let wrong = report
         .rows
         .iter()
-        .filter(|row| !is_right(row, watch, device.is_none()));
+        .filter(|row| !is_right(row, watch, device.is_none(), watched_ranges));
     let wrong: Vec<_> = wrong.map(Row::to_string).collect();
     assert!(
         wrong.is_empty(),
@@ -112,12 +117,16 @@ fn check(watch: &str, device: Option<&str>) -> Report {
 
 isolated! {
     fn on_io_uring(watch in module_in_guest(&WATCHES)) {
-        check(watch, None);
+        check(watch, None, false);
+    }
+
+    fn on_watched_ranges(watch in module_in_guest(&WATCHES)) {
+        check(watch, device_name(), true);
     }
 
     #[ignore = "skipped: needs the guest (tools/guest-tests)"]
     fn on_soft_roce(watch in WATCHES) {
-        check(watch, Some("rxe0"));
+        check(watch, Some("rxe0"), false);
     }
 
     fn a_report_survives_json_and_bad_options_are_named() {

@@ -376,3 +376,13 @@ fn freeing_a_neighbour_leaves_an_entry_alone() {
         assert_eq!([keys(&first), keys(&third)], [before[0], before[2]]);
     });
 }
+
+#[test]
+fn device_memory_cannot_be_a_watched_range() {
+    on_kinds(DEVICE_KINDS, |subject| {
+        let (rig, buffer) = (Rig::new(), subject.driver.allocate(0, MIB).unwrap());
+        let error = rig.domain.watch_range(buffer.ptr().addr() as _, MIB);
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains("it is device memory"), "{error}");
+    });
+}

@@ -165,3 +165,20 @@ TEST(an_mr_that_races_with_a_change_is_discarded)
 		OK(unpin(fd, 0));
 	}
 }
+
+TEST(a_pin_reports_only_hugetlb_pages_and_only_when_asked)
+{
+	int fd = open_device();
+
+	for (enum kind kind = 0; kind < KINDS; kind++) {
+		char *buffer = memory_of_kind(kind, PAGE * 2);
+		struct pinfold_ioc_pin cmd = {
+			sizeof(cmd), WRITE | PINFOLD_PIN_REPORT_HUGE, 0, 0, (uintptr_t)buffer + PAGE, PAGE,
+		};
+
+		EQUAL(ioctl(fd, PINFOLD_IOC_PIN, &cmd), kind == HUGETLB ? __builtin_ctzl(2 * MIB) : 0);
+		OK(check(fd, 0, buffer + PAGE, PAGE, 0));
+		OK(pin(fd, 1, buffer, PAGE, WRITE));
+		OK(empty(fd));
+	}
+}

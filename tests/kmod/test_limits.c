@@ -126,6 +126,8 @@ NAMED_TEST(parameters_cap_each_process)
 	EQUAL(pin(other, 0, buffer, 4 * PAGE, 0), -EDQUOT);
 	OK(pin(other, 0, buffer, PAGE, 0) || pin(other, 1, buffer, PAGE, 0));
 	EQUAL(pin(fd, 1, buffer, PAGE, 0), -EDQUOT);
+	EQUAL(pin(fd, 1, buffer, PAGE, WATCH_ONLY), -EDQUOT);
+	IN_CHILD(OK(pin(open_device(), 0, buffer, 2 * MIB, WATCH_ONLY)));
 	IN_CHILD(OK(pin(open_device(), 0, buffer, MIB, 0)));
 
 	TRUE(!write_text(PARAMETERS "max_pinned_bytes", "lots"));

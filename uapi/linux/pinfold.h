@@ -47,6 +47,7 @@
 #define PINFOLD_STATUS_PROTECTED 1	/* suspect: a protection event */
 #define PINFOLD_STATUS_CHANGED 2	/* suspect: any other event */
 #define PINFOLD_STATUS_DEAD 4		/* some of it was unmapped; final */
+#define PINFOLD_STATUS_REPLACED 8	/* see PINFOLD_PIN_WATCH_ONLY; final */
 
 #define PINFOLD_FEATURE_REGISTER 1	/* in-kernel registration is on */
 
@@ -70,6 +71,13 @@ struct pinfold_ioc_info {
  * A module from before this flag gives -EOPNOTSUPP.
  */
 #define PINFOLD_PIN_REPORT_HUGE 2
+/*
+ * Pin nothing, and count no bytes. The word stays zero until a page may have
+ * been replaced or unmapped, and is then PINFOLD_STATUS_REPLACED. Such a region
+ * cannot be checked or registered. It goes with no other flag, and a module
+ * from before it gives -EOPNOTSUPP.
+ */
+#define PINFOLD_PIN_WATCH_ONLY 4
 
 /**
  * struct pinfold_ioc_pin - pin and watch a range

@@ -21,6 +21,9 @@ use super::page::page_size;
 
 pub(crate) const PATH: &str = "/dev/pinfold";
 
+/// The last region numbers are kept for ranges that are only watched.
+pub(crate) const RANGE_NUMBERS: u32 = 1 << 18;
+
 /// # Safety
 /// `request` starts with its own size, which is all that the module touches.
 unsafe fn send<T>(file: &File, number: u32, request: &mut T) -> nix::Result<i32> {
@@ -96,8 +99,22 @@ impl Module {
         self.info.out_features & PINFOLD_FEATURE_REGISTER != 0
     }
 
-    /// One word for each region number. Only relaxed loads are allowed: the pages are read-only.
+    /// One word for each number that can be pinned.
     pub(crate) fn status(&self) -> &[AtomicU32] {
+        &self.words()[..self.first_range() as usize]
+    }
+
+    /// The word of a range that is only watched.
+    pub(crate) fn range_status(&self, number: u32) -> &AtomicU32 {
+        &self.words()[(self.first_range() + number) as usize]
+    }
+
+    fn first_range(&self) -> u32 {
+        self.info.out_status_words.saturating_sub(RANGE_NUMBERS)
+    }
+
+    /// Only relaxed loads are allowed: the pages are read-only.
+    fn words(&self) -> &[AtomicU32] {
         let words = self.info.out_status_words as usize;
         // SAFETY: the mapping has this many aligned words, and lasts as long as `self`.
         unsafe { std::slice::from_raw_parts(self.status.as_ptr().cast(), words) }
@@ -115,7 +132,24 @@ impl Module {
         Ok((shift != 0).then_some(shift as u8))
     }
 
+    /// A module that is too old for it gives `EOPNOTSUPP`.
+    pub(crate) fn watch(&self, number: u32, pages: &Range<usize>) -> nix::Result<()> {
+        let region = self.first_range() + number;
+        pin(&self.file, region, pages, PINFOLD_PIN_WATCH_ONLY).map(drop)
+    }
+
+    pub(crate) fn unwatch(&self, number: u32) -> nix::Result<()> {
+        self.destroy(self.first_range() + number)
+    }
+
     pub(crate) fn unpin(&self, region: u32) -> nix::Result<()> {
+        match region < self.first_range() {
+            true => self.destroy(region),
+            false => Err(Errno::ENOENT),
+        }
+    }
+
+    fn destroy(&self, region: u32) -> nix::Result<()> {
         ioctl!(
             self.file,
             PINFOLD_NR_UNPIN,

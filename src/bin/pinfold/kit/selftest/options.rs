@@ -15,6 +15,8 @@ pub struct Options {
     pub invalidate: bool,
     /// Also runs the cases that compact the node's memory or take a page offline for good.
     pub disturb_the_node: bool,
+    /// Tries watched ranges, in place of the cache.
+    pub watched_ranges: bool,
     /// Only the cases whose names contain this.
     pub only: String,
 }
@@ -27,6 +29,7 @@ impl Default for Options {
             uffd_probe: None,
             invalidate: true,
             disturb_the_node: false,
+            watched_ranges: false,
             only: String::new(),
         }
     }

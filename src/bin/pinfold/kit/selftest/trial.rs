@@ -95,6 +95,9 @@ impl<'a> Runner<'a> {
         if !case.memory.is_only_read() {
             scene.write(self.next_byte())?;
         }
+        if self.options.watched_ranges {
+            return self.attempt_watched(case, scene, cached);
+        }
         let first = self.lease(&scene)?;
         let seen = self
             .device
@@ -106,23 +109,14 @@ impl<'a> Runner<'a> {
         drop(first);
 
         *cached = self.hits(&scene)?.1;
-        let should_cache = match watch {
-            Watch::Uffd => case.memory.suits_uffd(),
-            watch => watch != Watch::None,
-        };
+        let should_cache = self.can_watch(case);
         expect(*cached || !should_cache, "it was not cached")?;
         expect(
             !*cached || should_cache,
             "it was cached, though it cannot be watched",
         )?;
 
-        (case.change)(&mut scene)?;
-        if watch == Watch::Manual && self.options.invalidate && case.effect != Effect::Keeps {
-            self.domain
-                .invalidate(scene.addr as _, scene.len)
-                .map_err(failed)?;
-        }
-        scene.write(self.next_byte())?;
+        self.change(case, &mut scene)?;
         let (lease, hit) = self.hits(&scene)?;
         self.compare(&scene, &lease)?;
         let should_hit = watch == Watch::Module && case.effect == Effect::Keeps;
@@ -130,6 +124,56 @@ impl<'a> Runner<'a> {
             hit || !should_hit,
             "it was registered again, though its pages stayed",
         )
+    }
+
+    /// Plays another library's cache, which reuses its own key while the range is unchanged.
+    fn attempt_watched(&mut self, case: &Case, mut scene: Scene, watched: &mut bool) -> Step {
+        let (addr, len, watch) = (scene.addr as _, scene.len, self.domain.watch());
+        // SAFETY: the only peer is the loopback, and no reference points into a scene's memory.
+        let own = unsafe {
+            self.domain
+                .acquire_exact(self.nic, addr, len, scene.access())
+        };
+        let own = own.map_err(|error| refused("the pin", error))?;
+        let range = self.domain.watch_range(addr, len);
+        *watched = range.is_ok();
+        let range = match (range, self.can_watch(case)) {
+            (Ok(range), true) => range,
+            (Err(_), false) => return Ok(()),
+            (Err(error), true) => return Err(failed(error)),
+            (Ok(_), false) => return expect(false, "it was watched, though it cannot be"),
+        };
+        expect(range.is_unchanged(), "it was changed from the start")?;
+
+        self.change(case, &mut scene)?;
+        if range.is_unchanged() {
+            return self.compare(&scene, &own);
+        }
+        // The kernel reports a fork of hugetlb pages as it does their replacement.
+        let seems_kept = case.effect == Effect::Keeps && case.name() != "hugetlb: fork";
+        expect(
+            watch != Watch::Module || !seems_kept,
+            "it counts as changed, though its pages stayed",
+        )
+    }
+
+    fn can_watch(&self, case: &Case) -> bool {
+        match self.domain.watch() {
+            Watch::Uffd => case.memory.suits_uffd(),
+            watch => watch != Watch::None,
+        }
+    }
+
+    /// Makes the case's change, and writes new bytes.
+    fn change(&mut self, case: &Case, scene: &mut Scene) -> Step {
+        (case.change)(scene)?;
+        let is_manual = self.domain.watch() == Watch::Manual;
+        if is_manual && self.options.invalidate && case.effect != Effect::Keeps {
+            self.domain
+                .invalidate(scene.addr as _, scene.len)
+                .map_err(failed)?;
+        }
+        scene.write(self.next_byte())
     }
 
     fn next_byte(&mut self) -> u8 {
