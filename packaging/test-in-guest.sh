@@ -31,6 +31,7 @@ echo "--- use"
 target/kmod-tests/kmod-tests keys_move_bytes_on_each_nic
 if [ ${#names[@]} -gt 1 ]; then
 	as_user env PINFOLD_WATCH=module /usr/bin/pinfold pingpong --sizes 8,64K
+	as_user /usr/bin/pinfold run grep -q /usr/lib/pinfold/libpinfold_preload.so /proc/self/maps
 	# shellcheck disable=SC2046
 	cc -o /tmp/linked packaging/linked.c $(pkg-config --cflags --libs pinfold)
 	ldd /tmp/linked | grep 'libpinfold.so.0 => \(/usr\)\?/lib/'
@@ -40,7 +41,7 @@ fi
 echo "--- remove"
 dpkg --purge "${names[@]}"
 [ ! -e /dev/pinfold ] || fail "the module is still loaded"
-left=$(find /usr/{src,include,bin} /usr/lib/{udev,modules-load.d,"$(cc -print-multiarch)"} /var/lib/dkms \
+left=$(find /usr/{src,include,bin} /usr/lib/{pinfold,udev,modules-load.d,"$(cc -print-multiarch)"} /var/lib/dkms \
 	"/lib/modules/$(uname -r)/updates" -maxdepth 2 -name '*pinfold*' 2>/dev/null || true)
 [ -z "$left" ] || fail "left behind: $left"
 echo "--- passed: ${names[*]}"

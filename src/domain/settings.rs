@@ -48,6 +48,10 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("KEEP_ON_FORK", |config, text| {
         store(&mut config.keep_on_fork, switch(text))
     }),
+    // The preload library reads it. A domain only checks its spelling.
+    ("REMOTE_KEYS", |_, text| {
+        choice(text, &[("revoked", ()), ("cached", ())])
+    }),
 ];
 
 impl Config {

@@ -41,9 +41,9 @@ need_packages() {
 
 conda_client() { type -P micromamba || type -P mamba || type -P conda; }
 
-# from_conda_forge FOLDER PACKAGE: installs the package in a new folder of the working directory.
+# from_conda_forge FOLDER PACKAGE...: installs the packages in a new folder of the working directory.
 from_conda_forge() {
-	"$(conda_client)" create -y -q -p "$PWD/$1" --override-channels -c conda-forge "$2" >&2
+	"$(conda_client)" create -y -q -p "$PWD/$1" --override-channels -c conda-forge "${@:2}" >&2
 }
 
 # make_once DIR FUNCTION [ARG...]: unless DIR is complete, runs FUNCTION in a fresh DIR, under a lock.

@@ -10,6 +10,7 @@ mod manual;
 mod memlock;
 mod output;
 mod pingpong;
+mod run;
 #[allow(dead_code, reason = "the library uses the rest")]
 #[path = "../../spelling.rs"]
 mod spelling;
@@ -30,6 +31,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Options),
     Pingpong(pingpong::Options),
     Bench(bench::Options),
     Doctor(doctor::Options),
@@ -42,6 +44,7 @@ enum Command {
 fn main() -> ExitCode {
     output::show_warnings();
     let outcome = match Cli::parse().command {
+        Command::Run(options) => Ok(run::run(&options)),
         Command::Pingpong(options) => pingpong::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Bench(options) => bench::run(&options).map(|()| ExitCode::SUCCESS),
         Command::Doctor(options) => doctor::run(&options),

@@ -13,6 +13,7 @@ use crate::output;
 
 /// The end of `pinfold --help`.
 pub(super) const OVERVIEW: &str = "Examples:
+  pinfold run ./app            run an MPI, UCX, libfabric or verbs program on pinfold
   pinfold doctor               what will work on this node, and how to mend the rest
   pinfold pingpong             move verified bytes, with and without the cache
   pinfold bench                what a hit and a miss cost here
@@ -23,6 +24,7 @@ Environment:
   PINFOLD_WATCH                auto, module, uffd, manual or none
   PINFOLD_MAX_BYTES            evict idle regions past this size, such as 8G, or unlimited
   PINFOLD_MAX_REGIONS          evict idle regions past this count, or unlimited
+  PINFOLD_REMOTE_KEYS          revoked or cached, for pinfold run
   PINFOLD_STATS                1 prints the counters at exit
   These and the other PINFOLD_* settings apply to every program that uses the library.";
 

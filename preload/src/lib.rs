@@ -1,0 +1,30 @@
+//! Serves an unmodified program's `ibv_reg_mr` from pinfold, by `LD_PRELOAD`.
+//!
+//! To follow a call, read [`exports`], then [`register`]. The program gets a [`proxy`] in place of
+//! an MR. Whatever pinfold cannot serve, or refuses, goes to libibverbs, whose errors the program
+//! therefore sees.
+//!
+//! No lock of this library is held across a call into pinfold, libibverbs or the loader.
+
+mod cache;
+mod call;
+mod dmabuf;
+mod exports;
+#[allow(
+    dead_code,
+    nonstandard_style,
+    clippy::all,
+    clippy::undocumented_unsafe_blocks
+)]
+#[rustfmt::skip]
+#[path = "../../src/sys/verbs/bindings.rs"]
+mod ffi;
+mod heap;
+mod lifetime;
+mod pds;
+mod pool;
+mod process;
+mod provider;
+mod proxy;
+mod register;
+mod verbs;

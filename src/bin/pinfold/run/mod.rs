@@ -1,0 +1,156 @@
+//! `pinfold run`: replaces itself with a program, which then registers through the preload library.
+
+mod environment;
+mod exec;
+mod node;
+mod preload;
+mod program;
+mod stacks;
+
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum, ValueHint};
+use pinfold::{Config, Error, Result};
+
+use self::environment::Environment;
+use self::node::Node;
+use self::program::Obstacle;
+use self::stacks::Plan;
+use crate::output::escaped;
+
+/// How the preload library learns of `--remote-keys`.
+const REMOTE_KEYS: &str = "PINFOLD_REMOTE_KEYS";
+/// What launchers call a rank's number on its node.
+const LOCAL_RANKS: [&str; 4] = [
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+];
+
+/// Run an unmodified MPI, UCX, libfabric or verbs program on pinfold.
+///
+/// Its calls of ibv_reg_mr are served from the cache. Where pinfold will cache in their place, the
+/// registration caches of UCX, libfabric and Open MPI are turned off. Elsewhere they stay on, and
+/// one line says why.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  mpirun -np 64 pinfold run ./app
+  mpirun -np 64 pinfold run --remote-keys=cached ./app
+  PINFOLD_STATS=1 pinfold run ib_write_bw       print the counters at exit
+  pinfold run --dry-run ./app                   show the variables that it would set
+
+Exit status:
+  The program's own; or 125 if pinfold fails, 126 if the program cannot be run, 127 if it is not found.")]
+pub(super) struct Options {
+    /// What becomes of a remote key at ibv_dereg_mr [default: $PINFOLD_REMOTE_KEYS, or revoked]
+    #[arg(long, value_name = "WHAT", ignore_case = true)]
+    remote_keys: Option<RemoteKeys>,
+    /// Do not say which caches stay on.
+    #[arg(short, long)]
+    quiet: bool,
+    /// Print the variables that would be set, and run nothing.
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+    /// The program and its arguments.
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum RemoteKeys {
+    /// It covers only its bytes and dies, as in plain verbs
+    Revoked,
+    /// It covers whole pages and keeps working, as in an MPI library's cache
+    Cached,
+}
+
+impl Options {
+    /// Takes the variable out of the environment, in whatever case, so that one value is left.
+    fn remote_keys(&self) -> RemoteKeys {
+        let mut keys = self.remote_keys;
+        for (name, value) in env::vars_os() {
+            if name.eq_ignore_ascii_case(REMOTE_KEYS) {
+                keys = keys.or(RemoteKeys::from_str(value.to_string_lossy().trim(), true).ok());
+                // SAFETY: there is no other thread yet.
+                unsafe { env::remove_var(name) };
+            }
+        }
+        keys.unwrap_or(RemoteKeys::Revoked)
+    }
+}
+
+/// Returns only if the program does not start.
+pub(super) fn run(options: &Options) -> ExitCode {
+    let name = &options.command[0];
+    let (status, error) = match prepare(options) {
+        Ok(environment) if options.dry_run => {
+            match crate::output::print(&environment.to_string()) {
+                Ok(_) => return ExitCode::SUCCESS,
+                Err(error) => (125, error),
+            }
+        }
+        Ok(environment) => {
+            let errno = exec::replace_with(&options.command, &environment);
+            let error = Error::system(errno, format!("cannot run {name:?}"));
+            (
+                if error.errno() == libc::ENOENT {
+                    127
+                } else {
+                    126
+                },
+                error,
+            )
+        }
+        Err(error) => (125, error),
+    };
+    say(&error.to_string());
+    ExitCode::from(status)
+}
+
+fn prepare(options: &Options) -> Result<Environment> {
+    // Fails on a wrong setting, which the preload library could only complain of.
+    let config = Config::from_environment()?;
+    let (name, keys) = (&options.command[0], options.remote_keys());
+    let library = preload::find()?;
+    let mut environment = Environment::default();
+    if keys == RemoteKeys::Cached {
+        environment.set(REMOTE_KEYS, "cached");
+    }
+    let Some(path) = program::locate(name) else {
+        // Starting it will say what is wrong.
+        return Ok(environment);
+    };
+    let obstacle = program::obstacle(&path);
+    // The programs that it starts may take the library, unless their loader would complain of it.
+    if !obstacle.as_ref().is_some_and(Obstacle::refuses_library) {
+        preload::add(&library, &mut environment)?;
+    }
+    if let Some(obstacle) = obstacle {
+        say_once(&format!("{name:?} runs without pinfold: {obstacle}"));
+        return Ok(environment);
+    }
+    let plan = Plan::new(&Node::probe(config, keys)?);
+    let notes = plan.apply(&mut environment);
+    notes
+        .iter()
+        .filter(|_| !options.quiet)
+        .for_each(|note| say_once(note));
+    Ok(environment)
+}
+
+/// Once for each node of a job.
+fn say_once(text: &str) {
+    let rank = LOCAL_RANKS.iter().find_map(env::var_os);
+    if rank.is_none_or(|rank| rank == "0") {
+        say(text);
+    }
+}
+
+/// In one write, so that the ranks of a job do not mix their lines.
+fn say(text: &str) {
+    let _ = io::stderr().write_all(format!("pinfold: {}\n", escaped(text)).as_bytes());
+}

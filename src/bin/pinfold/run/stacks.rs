@@ -1,0 +1,121 @@
+//! The registration caches above verbs, which stay wrong whatever is beneath them.
+
+use std::env;
+
+use super::environment::Environment;
+use super::node::Node;
+
+struct Stack {
+    name: &'static str,
+    /// Variables that turn its cache off, each with the values that do. The first is the one set.
+    off: &'static [(&'static str, &'static [&'static str])],
+    /// Variables that go with them.
+    tuning: &'static [(&'static str, &'static str)],
+}
+
+const UCX: Stack = Stack {
+    name: "UCX",
+    off: &[
+        // UCP's cache, from 1.13 on.
+        ("UCX_RCACHE_ENABLE", &["n", "no", "0"]),
+        // UCT's, up to 1.15.
+        ("UCX_IB_REG_METHODS", &["direct"]),
+    ],
+    tuning: &[
+        // Most versions know only one of those two.
+        ("UCX_WARN_UNUSED_ENV_VARS", "n"),
+        // Else it prices in a whole registration, and copies where it did not. This is its price of a hit.
+        ("UCX_IB_MEM_REG_OVERHEAD", "50ns"),
+        ("UCX_IB_MEM_REG_GROWTH", "0"),
+    ],
+};
+
+const LIBFABRIC: Stack = Stack {
+    name: "libfabric",
+    // Not FI_MR_CACHE_MONITOR=disabled: Open MPI gives libfabric a monitor of its own.
+    off: &[("FI_MR_CACHE_MAX_COUNT", &["0"])],
+    tuning: &[],
+};
+
+const OPEN_MPI: Stack = Stack {
+    name: "Open MPI",
+    off: &[("OMPI_MCA_mpi_leave_pinned", &["0", "false", "no"])],
+    tuning: &[],
+};
+
+/// What becomes of one stack's cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Fate {
+    Off,
+    /// With the reason.
+    StaysOn(String),
+}
+
+impl Stack {
+    /// Off, unless there is a reason against it or the user has set one of its variables otherwise.
+    fn fate(&self, reason: Option<&String>) -> Fate {
+        let chosen = self.off.iter().find_map(|(name, values)| {
+            let value = env::var(name).ok()?;
+            let is_off = values.contains(&&*value.trim().to_lowercase());
+            (!is_off).then(|| format!("{name}={value} is set"))
+        });
+        reason.cloned().or(chosen).map_or(Fate::Off, Fate::StaysOn)
+    }
+
+    fn turn_off(&self, environment: &mut Environment) {
+        let off = self.off.iter().map(|&(name, values)| (name, values[0]));
+        for (name, value) in off.chain(self.tuning.iter().copied()) {
+            environment.suggest(name, value);
+        }
+    }
+}
+
+pub(super) struct Plan([(Stack, Fate); 3]);
+
+impl Plan {
+    pub(super) fn new(node: &Node) -> Self {
+        let uncached = node.uncached.as_ref();
+        // Open MPI's own cache also serves its libfabric transport.
+        let not_verbs = uncached.or(node.other_provider.as_ref());
+        let ucx = UCX.fate(uncached);
+        let libfabric = LIBFABRIC.fate(not_verbs.or(node.maps_peers.as_ref()));
+        let open_mpi = OPEN_MPI.fate(not_verbs);
+        Self([(UCX, ucx), (LIBFABRIC, libfabric), (OPEN_MPI, open_mpi)])
+    }
+
+    /// Sets the variables, and gives a line for each reason that a cache stays on.
+    pub(super) fn apply(&self, environment: &mut Environment) -> Vec<String> {
+        let mut staying: Vec<(&str, Vec<&str>)> = Vec::new();
+        for (stack, fate) in &self.0 {
+            match fate {
+                Fate::Off => stack.turn_off(environment),
+                Fate::StaysOn(why) => match staying.iter_mut().find(|(known, _)| known == why) {
+                    Some((_, names)) => names.push(stack.name),
+                    None => staying.push((why, vec![stack.name])),
+                },
+            }
+        }
+        let line = |(why, names): &(&str, Vec<&str>)| {
+            format!(
+                "leaving the registration cache on in {}: {why}",
+                names.join(", ")
+            )
+        };
+        staying.iter().map(line).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpu_keeps_only_libfabrics_cache_on() {
+        let node = Node {
+            maps_peers: Some("a GPU".into()),
+            ..Node::default()
+        };
+        let fates = Plan::new(&node).0.map(|(_, fate)| fate);
+        assert_eq!(fates, [Fate::Off, Fate::StaysOn("a GPU".into()), Fate::Off]);
+    }
+}
