@@ -189,17 +189,9 @@ static void *keep_hitting(void *argument)
 			figures->worst_hit = spent;
 	}
 	OK(getrusage(RUSAGE_THREAD, &after));
+	figures->time = -nanoseconds_of(CLOCK_THREAD_CPUTIME_ID);
 	figures->sleeps = after.ru_nvcsw - before.ru_nvcsw;
 	return NULL;
-}
-
-/* The processor time of every thread but one, which other work on the machine changes little. */
-static double time_without(pthread_t thread)
-{
-	clockid_t own;
-
-	OK(pthread_getcpuclockid(thread, &own));
-	return -nanoseconds_of(own) + nanoseconds_of(CLOCK_PROCESS_CPUTIME_ID);
 }
 
 /* Keeps the least of each figure. */
@@ -217,13 +209,14 @@ static void measure(const struct job *job, long count, struct figures *best)
 		OK(pinfold_preregister(domain, unrelated, PAGE, PINFOLD_LOCAL_WRITE, NULL, &region));
 	if (job->prepare)
 		job->prepare(count);
+	/* Processor time, which other work on the machine changes little. */
+	start = nanoseconds_of(CLOCK_PROCESS_CPUTIME_ID);
 	hitter = start_thread(keep_hitting, &figures);
 	EVENTUALLY(hitting);
-	start = time_without(hitter);
 	job->run(count);
-	figures.time = time_without(hitter) - start;
 	done = true;
 	join_thread(hitter);
+	figures.time += nanoseconds_of(CLOCK_PROCESS_CPUTIME_ID) - start;
 	if (first || figures.time < best->time)
 		best->time = figures.time;
 	if (first || figures.worst_hit < best->worst_hit)

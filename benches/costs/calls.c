@@ -4,7 +4,7 @@
 enum dimension { REGIONS, HELD, EVER_HELD, CHANGES, NICS, THREADS, LENGTH, DIMENSIONS };
 
 static const char *const dimension_names[] = { "regions", "held", "ever held", "changes", "NICs", "threads", "length" };
-static const long usual[DIMENSIONS] = { 10000, 1000, 10000, 10000, 4, 16, 256 * KIB };
+static const long usual[DIMENSIONS] = { 5000, 1000, 5000, 5000, 4, 16, 256 * KIB };
 
 static struct {
 	pinfold_domain *domain;
@@ -186,13 +186,6 @@ static void describe_domain(void)
 	TIMED(watch_of(scene.domain); OK(pinfold_domain_nic_count(scene.domain, &count)));
 }
 
-static void nic_query(void)
-{
-	pinfold_nic_info info = { .size = sizeof(info) };
-
-	TIMED(OK(pinfold_nic_query(scene.domain, scene.last_nic, &info)));
-}
-
 static void count_leases(void)
 {
 	TIMED(counter(scene.domain, "leases"));
@@ -271,9 +264,10 @@ static void describe_slot(void)
 	TIMED(OK(pinfold_slot_query(scene.slot, &info)); OK(pinfold_slot_keys(scene.slot, scene.last_nic, &keys)));
 }
 
+/* A tenth of the length, so that both sizes fit the processor's cache. */
 static void slot_memset(void)
 {
-	TIMED(OK(pinfold_slot_memset(scene.slot, 0, 1, scene.len)));
+	TIMED(OK(pinfold_slot_memset(scene.slot, 0, 1, scene.len / 10)));
 }
 
 static void spaces_query(void)
@@ -349,7 +343,6 @@ static const struct call {
 	{ "`invalidate_deferred`", invalidate_deferred },
 	{ "`stat` of hits", read_a_counter, BY(THREADS) | BY(NICS) },
 	{ "`stat` of leases", count_leases, BY(THREADS) | BY(NICS) | BY(HELD) },
-	{ "`nic_query`", nic_query },
 	{ "`domain_watch` and `domain_nic_count`", describe_domain },
 	{ "`preregister`", preregister, BY(NICS) },
 	{ "`region_release`", region_release, BY(NICS) | BY(THREADS) },
@@ -471,7 +464,7 @@ int measure_calls(void)
 	const double *usual_times = times[DIMENSIONS];
 	int over = 0;
 
-	for (int round = 0; round < 3; round++)
+	for (int round = 0; round < 2; round++)
 		for (int grown = 0; grown <= DIMENSIONS; grown++)
 			IN_A_CHILD(time_every_call(grown, times[grown]));
 

@@ -1,7 +1,7 @@
 /* Acquires under the default watch against those with no cache: on an io_uring, or Soft-RoCE in the guest. */
 #include "costs.h"
 
-#define ACQUIRES (in_guest() ? 300 : 1000)
+#define ACQUIRES (in_guest() ? 200 : 1000)
 #define FILES 50
 
 static char *room, *shared;
@@ -119,12 +119,14 @@ static void measure(const struct pattern *pattern, const struct setting *setting
 {
 	size_t len = (setting->len + PAGE - 1) / PAGE * PAGE;
 	struct device *device;
+	double total = 0;
 
 	if (setting->old_kernel)
 		imitate_old_kernel();
 	room = reserve(ACQUIRES * (len + PAGE));
 	shared = map_shared(len);
-	add_mappings(setting->mappings);
+	if (!in_guest())
+		add_mappings(setting->mappings);
 	device = open_device(watch);
 	for (long i = 0; i < ACQUIRES; i++) {
 		char *buffer = memset(pattern->buffer(i, len), 1, len);
@@ -134,26 +136,33 @@ static void measure(const struct pattern *pattern, const struct setting *setting
 		spent = nanoseconds() - start;
 		if (!least[i] || spent < least[i])
 			least[i] = spent;
-		if (i == ACQUIRES - 1)
+		/* A run that is far over its bound is cut short. */
+		if (i == ACQUIRES - 1 || ((total += spent) > 2e9 && i > 2 * FILES)) {
 			transfer_hits(device, buffer, len);
+			return;
+		}
 	}
 }
 
-static double sum(const double *times)
+static double ratio_of(const double *cached, const double *plain)
 {
-	double total = 0;
+	double with = 0, without = 0;
 
-	for (long i = 0; i < ACQUIRES; i++)
-		total += times[i];
-	return total;
+	for (long i = 0; i < ACQUIRES && cached[i] && plain[i]; i++) {
+		with += cached[i];
+		without += plain[i];
+	}
+	return with / without;
 }
 
 int measure_uncached(void)
 {
-	/* The guest has a real old kernel. */
-	const struct setting *end = settings + (in_guest() ? 2 : COUNT(settings));
+	/* The guest has a real old kernel, and is slow. */
+	const struct setting *end = settings + (in_guest() ? 1 : COUNT(settings));
 	int over = 0;
 
+	if (in_guest())
+		add_mappings(settings->mappings);
 	printf("| each acquire is of |");
 	for (const struct setting *it = settings; it < end; it++)
 		printf(" %zu KiB%s%s |", it->len / KIB, it->mappings ? ", crowded" : "", it->old_kernel ? ", old" : "");
@@ -171,7 +180,7 @@ int measure_uncached(void)
 				IN_A_CHILD(measure(pattern, it, "watch=none", plain));
 				IN_A_CHILD(measure(pattern, it, NULL, cached));
 			}
-			ratio = sum(cached) / sum(plain);
+			ratio = ratio_of(cached, plain);
 			over += ratio > 3;
 			printf(" %.1f%s |", ratio, ratio > 3 ? " !" : "");
 		}

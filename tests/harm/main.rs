@@ -48,7 +48,7 @@ macro_rules! cases {
 }
 
 cases!(
-    callbacks, fork, hits, mappings, memory, mremap, process, reader, starved
+    callbacks, fork, hits, mappings, memory, mremap, process, reader, scans, starved
 );
 
 #[test]

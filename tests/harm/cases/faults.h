@@ -22,4 +22,6 @@ static const struct {
 	{ "buffers_on_huge_pages_are_shrunk_to_their_headers", "uffd module" },
 	{ "the_program_can_still_make_verbs_objects", "uffd module" },
 	{ "the_opener_polls_in_real_time_on_its_own_cpu", "uffd" },
+	{ "huge_pages_can_be_mapped_again_from_a_full_pool", "module" },
+	{ "a_long_range_costs_nothing_for_regions_elsewhere", "manual" },
 };

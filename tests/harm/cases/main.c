@@ -1,8 +1,8 @@
 /*
- * usage: cases [--faults] WORD...
+ * usage: cases [--faults] [--automatic] WORD...
  *
  * Runs each case that has one of the words in its name or its file's. Those in faults.h run only
- * with --faults, or when they are named in full.
+ * with --faults, or when they are named in full. --automatic leaves out the watches manual and none.
  */
 #include <sys/wait.h>
 
@@ -33,11 +33,17 @@ static bool is_named(const struct test_case *it, char **words)
 	return false;
 }
 
+static bool has(char **words, const char *word)
+{
+	while (*words && strcmp(*words, word))
+		words++;
+	return *words;
+}
+
 static bool is_left_out(const struct test_case *it, const char *watch, char **words)
 {
-	for (; *words; words++)
-		if (!strcmp(*words, "--faults") || !strcmp(*words, it->name))
-			return false;
+	if (has(words, "--faults") || has(words, it->name))
+		return false;
 	for (size_t i = 0; i < COUNT(faults); i++)
 		if (!strcmp(faults[i].name, it->name) && strstr(faults[i].watches, watch))
 			return true;
@@ -60,6 +66,7 @@ static bool passes(const struct test_case *it, const char *watch)
 int main(int argc, char **argv)
 {
 	static const char *const watches[] = { "module", "uffd", "manual", "none" };
+	const size_t watch_count = has(argv, "--automatic") ? 2 : COUNT(watches);
 	int ran = 0, failed = 0;
 
 	setlinebuf(stdout);
@@ -70,7 +77,7 @@ int main(int argc, char **argv)
 			it->run();
 			return 0;
 		}
-		for (size_t i = in_guest() ? 0 : 1; i < COUNT(watches); i++) {
+		for (size_t i = in_guest() ? 0 : 1; i < watch_count; i++) {
 			if (!is_named(it, argv + 1) || !strstr(it->watches, watches[i]))
 				continue;
 			if (is_left_out(it, watches[i], argv + 1))

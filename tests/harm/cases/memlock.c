@@ -73,6 +73,8 @@ CASE(several_domains_leave_half_of_the_limit, "uffd module none")
 /* Each rank streams in turn, and then stays. */
 CASE(ranks_of_one_user_share_the_limit, "uffd module none")
 {
+	if (!linux_at_least(6, 4))
+		skip("this kernel's io_uring unpins late, with no cache too");
 	limit();
 	for (int rank = 0; rank < 4; rank++) {
 		if (start_a_rank()) {
