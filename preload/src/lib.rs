@@ -4,7 +4,10 @@
 //! an MR. Whatever pinfold cannot serve, or refuses, goes to libibverbs, whose errors the program
 //! therefore sees.
 //!
-//! No lock of this library is held across a call into pinfold, libibverbs or the loader.
+//! Apart from that, it can be libfabric's memory [`monitor`].
+//!
+//! Outside the monitor, no lock of this library is held across a call into pinfold, libibverbs or
+//! the loader.
 
 mod cache;
 mod call;
@@ -21,6 +24,7 @@ mod exports;
 mod ffi;
 mod heap;
 mod lifetime;
+mod monitor;
 mod pds;
 mod pool;
 mod process;

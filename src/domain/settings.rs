@@ -52,6 +52,8 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("REMOTE_KEYS", |_, text| {
         choice(text, &[("revoked", ()), ("cached", ())])
     }),
+    // The same.
+    ("FABRIC_MONITOR", |_, text| switch(text).map(drop)),
 ];
 
 impl Config {

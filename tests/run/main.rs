@@ -150,7 +150,7 @@ fn caches_are_off_only_where_pinfold_takes_their_place() {
             "FI_PROVIDER",
             "cxi",
             &CACHES[..2],
-            "libfabric, Open MPI: FI_PROVIDER=cxi",
+            "Open MPI: FI_PROVIDER=cxi",
         ),
         (
             "UCX_RCACHE_ENABLE",
@@ -173,6 +173,47 @@ fn caches_are_off_only_where_pinfold_takes_their_place() {
     );
     let (_, errors) = caches_off(install.run(&["env"]).env("SLURM_LOCALID", "1"));
     assert_eq!(errors, "");
+}
+
+#[test]
+fn libfabric_gets_the_monitor_when_asked_or_where_its_cache_stays_on() {
+    let install = Install::built();
+    let cxi = ("FI_PROVIDER", "cxi");
+    for (option, variables, is_on, said) in [
+        ("--fabric-monitor", &[][..], true, ""),
+        ("--", &[("pinfold_fabric_monitor", " Yes")], true, ""),
+        ("--", &[cxi], true, "libfabric (which pinfold monitors)"),
+        (
+            "--",
+            &[cxi, ("PINFOLD_FABRIC_MONITOR", "off")],
+            false,
+            "libfabric, ",
+        ),
+        (
+            "--",
+            &[cxi, ("FI_MR_CACHE_MONITOR", "kdreg2")],
+            false,
+            "libfabric, ",
+        ),
+        (
+            "--fabric-monitor",
+            &[("PINFOLD_WATCH", "none")],
+            false,
+            "cannot be libfabric's",
+        ),
+    ] {
+        let mut command = install.run(&[option, "env"]);
+        let (out, errors) = finish(command.envs(variables.iter().copied()), 0);
+        assert_eq!(
+            out.contains("PINFOLD_FABRIC_MONITOR=on"),
+            is_on,
+            "{variables:?}"
+        );
+        assert!(
+            !out.contains("FI_MR_CACHE_MAX_COUNT") && errors.contains(said),
+            "{errors}"
+        );
+    }
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod environment;
 mod exec;
+mod monitor;
 mod node;
 mod preload;
 mod program;
@@ -16,6 +17,7 @@ use clap::{Args, ValueEnum, ValueHint};
 use pinfold::{Config, Error, Result};
 
 use self::environment::Environment;
+use self::monitor::Wish;
 use self::node::Node;
 use self::program::Obstacle;
 use self::stacks::Plan;
@@ -49,6 +51,9 @@ pub(super) struct Options {
     /// What becomes of a remote key at ibv_dereg_mr [default: $PINFOLD_REMOTE_KEYS, or revoked]
     #[arg(long, value_name = "WHAT", ignore_case = true)]
     remote_keys: Option<RemoteKeys>,
+    /// Keep libfabric's cache on, with pinfold as its memory monitor [default: where it stays on anyway]
+    #[arg(long)]
+    fabric_monitor: bool,
     /// Do not say which caches stay on.
     #[arg(short, long)]
     quiet: bool,
@@ -133,7 +138,14 @@ fn prepare(options: &Options) -> Result<Environment> {
         say_once(&format!("{name:?} runs without pinfold: {obstacle}"));
         return Ok(environment);
     }
-    let plan = Plan::new(&Node::probe(config, keys)?);
+    let (wish, node) = (
+        Wish::take(options.fabric_monitor),
+        Node::probe(config, keys)?,
+    );
+    if let (Wish::Always, Some(why)) = (wish, &node.no_monitor) {
+        say_once(&format!("cannot be libfabric's memory monitor: {why}"));
+    }
+    let plan = Plan::new(&node).with_monitor(wish, &node);
     let notes = plan.apply(&mut environment);
     notes
         .iter()

@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use pinfold::{Config, Domain, LinkLayer, NicOptions, Result, Watch};
 
-use super::RemoteKeys;
+use super::{RemoteKeys, monitor};
 
 /// Each field is a reason, as a clause.
 #[derive(Default)]
@@ -16,6 +16,8 @@ pub(super) struct Node {
     pub(super) other_provider: Option<String>,
     /// Why libfabric needs its cache to map other processes' memory, whatever the network.
     pub(super) maps_peers: Option<String>,
+    /// Why pinfold cannot be libfabric's memory monitor.
+    pub(super) no_monitor: Option<String>,
 }
 
 impl Node {
@@ -34,6 +36,7 @@ impl Node {
                 has_entry("/sys/class/cxi", "cxi").then(|| "Slingshot does not use verbs".into())
             }),
             maps_peers: peer_mappings(),
+            no_monitor: monitor::obstacle(&domain),
         };
         node.look_at_nics(&domain, keys);
         Ok(node)

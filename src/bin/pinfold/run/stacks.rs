@@ -3,6 +3,7 @@
 use std::env;
 
 use super::environment::Environment;
+use super::monitor::{self, Wish};
 use super::node::Node;
 
 struct Stack {
@@ -49,6 +50,8 @@ enum Fate {
     Off,
     /// With the reason.
     StaysOn(String),
+    /// It stays on with pinfold as its monitor. With the reason, unless the user has asked for that.
+    Monitored(Option<String>),
 }
 
 impl Stack {
@@ -83,16 +86,36 @@ impl Plan {
         Self([(UCX, ucx), (LIBFABRIC, libfabric), (OPEN_MPI, open_mpi)])
     }
 
+    pub(super) fn with_monitor(mut self, wish: Wish, node: &Node) -> Self {
+        let [_, (_, libfabric), _] = &mut self.0;
+        *libfabric = match (wish, &*libfabric) {
+            _ if node.no_monitor.is_some() => return self,
+            (Wish::Always, _) => Fate::Monitored(None),
+            (Wish::IfNeeded, Fate::StaysOn(why)) => Fate::Monitored(Some(why.clone())),
+            _ => return self,
+        };
+        self
+    }
+
     /// Sets the variables, and gives a line for each reason that a cache stays on.
     pub(super) fn apply(&self, environment: &mut Environment) -> Vec<String> {
         let mut staying: Vec<(&str, Vec<&str>)> = Vec::new();
         for (stack, fate) in &self.0 {
-            match fate {
-                Fate::Off => stack.turn_off(environment),
-                Fate::StaysOn(why) => match staying.iter_mut().find(|(known, _)| known == why) {
-                    Some((_, names)) => names.push(stack.name),
-                    None => staying.push((why, vec![stack.name])),
-                },
+            let (why, name) = match fate {
+                Fate::Off => {
+                    stack.turn_off(environment);
+                    continue;
+                }
+                Fate::StaysOn(why) => (why, stack.name),
+                Fate::Monitored(why) => {
+                    environment.set(monitor::VARIABLE, "on");
+                    let Some(why) = why else { continue };
+                    (why, "libfabric (which pinfold monitors)")
+                }
+            };
+            match staying.iter_mut().find(|(known, _)| known == why) {
+                Some((_, names)) => names.push(name),
+                None => staying.push((why, vec![name])),
             }
         }
         let line = |(why, names): &(&str, Vec<&str>)| {

@@ -1,0 +1,15 @@
+# shellcheck shell=bash
+# pinfold as libfabric's memory monitor. `tools/test stacks monitor` has the rest.
+# host: cargo build -q --lib --bins
+# host: tools/lib/stacks
+# shellcheck source=preload/tests/stacks/lib-monitor.sh
+. preload/tests/stacks/lib-monitor.sh
+
+# Each kernel takes one watch, and to fit CI only one runs Open MPI.
+watch=module
+if [ "$VM_KERNEL" = 6.1 ]; then
+	watch=uffd
+	unload_module
+fi
+two_domains "$STACKS/host" "$STACKS/monitor-plug-in.so"
+[ $watch = uffd ] || monitored_remap 4
