@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire};
 use log::{LevelFilter, Log, Metadata, Record};
 
 use super::boundary::{Context, call, null};
+use crate::callback::assert_no_lock_held;
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::{read_lock, write_lock};
 use crate::sys::text::MallocText;
@@ -97,6 +98,7 @@ impl Log for Listeners {
         if !self.enabled(record.metadata()) {
             return;
         }
+        assert_no_lock_held();
         let level = record.level() as u32;
         let Some(text) = MallocText::new(record.args()) else {
             return;

@@ -92,7 +92,9 @@ pub(super) fn ask_devices(
         let possible = match (library.filter(|_| kind.needs_loader()), known) {
             (None, _) => true,
             (Some(library), Some(loaded)) => loaded.has(library) && !*on_host,
-            (Some(library), None) => !*on_host && Loaded::now()?.has(library),
+            (Some(library), None) => {
+                !*on_host && Loaded::now().ok_or_else(no_list_of_libraries)?.has(library)
+            }
         };
         if possible
             && kind.backend().is_active()
@@ -134,4 +136,10 @@ pub(super) fn walk_chunks(
                     .remedy("check the length, or map the whole of a virtual range first")
             })?;
     }
+}
+
+fn no_list_of_libraries() -> Error {
+    let cause = "cannot read the list of loaded libraries, to find a GPU's driver";
+    Error::new(ErrorKind::System, libc::EIO, cause)
+        .remedy("allow process_vm_writev, or raise ulimit -n")
 }

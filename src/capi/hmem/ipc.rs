@@ -8,8 +8,8 @@ use super::memory::base_at;
 use super::{HANDLES, driver, raw_driver};
 use crate::capi::boundary::{call, input, output};
 use crate::capi::sized::{Growable, write_sized};
-use crate::hmem::{self, DevicePtr, IpcHandle, PeerMapping};
-use crate::{Error, ErrorKind, Result};
+use crate::hmem::{self, DevicePtr, IpcHandle};
+use crate::Error;
 
 /// Names a range of one allocation to other processes on this machine. It has this one size for
 /// every kind, holds no pointer, and needs no closing.
@@ -35,26 +35,6 @@ pub struct pinfold_ipc_counters {
 
 // SAFETY: it starts with its size, and holds only numbers.
 unsafe impl Growable for pinfold_ipc_counters {}
-
-/// The open mapping that holds the whole of a range.
-pub(super) fn mapping_over(addr: usize, len: usize) -> Result<Arc<PeerMapping>> {
-    let handles = HANDLES.lock();
-    let mut below = handles
-        .mappings
-        .range(..=addr)
-        .rev()
-        .flat_map(|(_, open)| open);
-    let holds = |mapping: &&Arc<PeerMapping>| {
-        (addr - mapping.ptr().addr()).saturating_add(len) <= mapping.ptr().len()
-    };
-    below.find(holds).cloned().ok_or_else(|| {
-        let cause = format!(
-            "{len} bytes at {addr:#x} are in a peer's memory, but not within an open mapping"
-        );
-        Error::new(ErrorKind::BadMemory, libc::EFAULT, cause)
-            .remedy("check the length, and that the mapping is not closed")
-    })
-}
 
 /// Sets `enabled` to 1 if a kind's memory can be shared with other processes here, else to 0.
 #[unsafe(no_mangle)]

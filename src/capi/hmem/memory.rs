@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
 use std::ptr::with_exposed_provenance_mut as pointer;
 
-use super::{HANDLES, Registered, ipc, raw_driver};
+use super::{HANDLES, Registered, mapping_over, raw_driver};
 use crate::capi::boundary::{call, null, output};
 use crate::capi::domain::pinfold_domain;
 use crate::capi::lease::{lend, pinfold_lease};
@@ -88,7 +88,7 @@ unsafe fn with_place(
     let start = addr.expose_provenance();
     let found = hmem::classify_for_transfer(start)?;
     if found.flags.contains(Flags::PEER) {
-        let mapping = ipc::mapping_over(start, len)?;
+        let mapping = mapping_over(start, len)?;
         let offset = start - mapping.ptr().addr();
         work(Place::Peer(mapping.ptr().slice(offset..offset + len)?))
     } else if found.allocation.is_none() || found.flags.contains(Flags::HOST_PINNED) {

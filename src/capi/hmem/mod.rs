@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::hmem::{Allocation, Driver, HostRegistration, Kind, PeerMapping};
 use crate::sys::fork::PerProcess;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What C callers hold. Take a thing out before dropping it, since that calls a driver.
 static HANDLES: PerProcess<Mutex<Handles>> = PerProcess::new();
@@ -28,6 +28,26 @@ struct Registered(#[expect(dead_code, reason = "held for its drop")] HostRegistr
 
 // SAFETY: the memory is never touched through it, and any thread may unregister it.
 unsafe impl Send for Registered {}
+
+/// The open mapping that holds the whole of a range.
+fn mapping_over(addr: usize, len: usize) -> Result<Arc<PeerMapping>> {
+    let handles = HANDLES.lock();
+    let mut below = handles
+        .mappings
+        .range(..=addr)
+        .rev()
+        .flat_map(|(_, open)| open);
+    let holds = |mapping: &&Arc<PeerMapping>| {
+        (addr - mapping.ptr().addr()).saturating_add(len) <= mapping.ptr().len()
+    };
+    below.find(holds).cloned().ok_or_else(|| {
+        let cause = format!(
+            "{len} bytes at {addr:#x} are in a peer's memory, but not within an open mapping"
+        );
+        Error::new(ErrorKind::BadMemory, libc::EFAULT, cause)
+            .remedy("check the length, and that the mapping is not closed")
+    })
+}
 
 fn driver(kind: Kind) -> Result<Driver> {
     let handles = HANDLES.lock();

@@ -7,10 +7,8 @@ use std::sync::RwLock;
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::link_map::Snapshot;
-use crate::callback::assert_no_lock_held;
 use crate::sys::fork::PerProcess;
-use crate::sys::sync::{read_lock, write_lock};
-use crate::{Error, ErrorKind, Result};
+use crate::sys::sync::{locks_held, read_lock, write_lock};
 
 /// A library that shows a GPU may be in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,12 +48,9 @@ impl Loaded {
         Self::walk()
     }
 
-    pub(crate) fn now() -> Result<Self> {
-        Self::if_quick().or_else(Self::walk).ok_or_else(|| {
-            let cause = "cannot read the list of loaded libraries, to find a GPU's driver";
-            Error::new(ErrorKind::System, libc::EIO, cause)
-                .remedy("allow process_vm_writev, or raise ulimit -n")
-        })
+    /// None if the list of libraries cannot be read.
+    pub(crate) fn now() -> Option<Self> {
+        Self::if_quick().or_else(Self::walk)
     }
 
     pub(crate) fn has(self, lib: Lib) -> bool {
@@ -75,7 +70,11 @@ impl Lib {
     /// The process's own copy, wherever it came from, such as a Python wheel. If there is one, this
     /// waits for the loader's lock.
     pub(crate) fn open_loaded(self) -> Option<Library> {
-        assert_no_lock_held();
+        debug_assert_eq!(
+            locks_held(),
+            0,
+            "the loader's lock would be taken under one of ours"
+        );
         if Loaded::if_quick().is_some_and(|loaded| !loaded.has(self)) {
             return None;
         }

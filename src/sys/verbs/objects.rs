@@ -5,7 +5,6 @@ use std::ptr::NonNull;
 
 use super::super::fork::Generation;
 use super::ffi::ibv_qp;
-use super::status;
 
 /// A verbs object and its destructor. Its owner keeps what it was made from alive for longer.
 pub(crate) struct Owned<T> {
@@ -48,10 +47,9 @@ impl<T> Drop for Owned<T> {
         if self.generation.is_inherited() {
             return;
         }
+        // A failure is not logged, since queues are dropped under locks.
         // SAFETY: the promise made to `new`.
-        if let Err(error) = status(unsafe { (self.destroy)(self.as_ptr()) }) {
-            log::debug!("cannot destroy {}: {error}", std::any::type_name::<T>());
-        }
+        unsafe { (self.destroy)(self.as_ptr()) };
     }
 }
 

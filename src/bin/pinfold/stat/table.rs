@@ -133,8 +133,13 @@ fn advice(row: &Row) -> Option<String> {
     let advice = if explains("uncached") {
         match row.posting.watch.as_deref()? {
             "none" => "no watch is in use, so little is cached: run `pinfold doctor` where it runs",
-            "uffd" => "most misses are exact leases, or on memory that only the module can watch",
-            _ => "most misses are exact leases, or on memory that cannot be watched",
+            "uffd" => {
+                "most misses are exact leases, or on shared, global or short-lived memory: \
+                 pre-register it, or load the module"
+            }
+            _ => {
+                "most misses are exact leases, or on memory that cannot be watched: pre-register it"
+            }
         }
     } else if explains("evictions") {
         "its buffers do not fit: raise `ulimit -l`, PINFOLD_MAX_BYTES or PINFOLD_MAX_REGIONS"

@@ -119,7 +119,7 @@ unsafe impl Backend for Ze {
             // SAFETY: before `zeInit` the call fails, and does nothing else.
             let status = unsafe { api.zeDriverGet(&mut count, ptr::null_mut()) };
             (status == ZE_RESULT_SUCCESS && count > 0)
-                || Loaded::now().is_ok_and(|loaded| loaded.has(Lib::ZeIntelGpu))
+                || Loaded::now().is_some_and(|loaded| loaded.has(Lib::ZeIntelGpu))
         };
         LOADER.is_active(probe) && Session::get().is_ok()
     }
