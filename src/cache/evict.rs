@@ -1,5 +1,7 @@
 //! Evicting idle regions.
 
+use std::ops::Range;
+
 use super::locked::{Locked, Parts};
 use super::region::RegionId;
 use super::usage::Usage;
@@ -37,17 +39,31 @@ impl<T> Locked<'_, T> {
     /// Evicts every idle region that is `wanted`.
     pub(crate) fn evict_where(&mut self, wanted: impl Fn(&T) -> bool) {
         self.with_scratch(|cache, victims| {
-            let is_victim = |&id: &RegionId| {
-                cache.is_evictable(id)
-                    && cache.refcount(id) == 0
-                    && cache.payload(id).is_some_and(&wanted)
-            };
-            victims.extend(cache.ids().iter().copied().filter(is_victim));
+            let is_wanted = |&id: &RegionId| cache.payload(id).is_some_and(&wanted);
+            victims.extend(cache.ids().iter().copied().filter(is_wanted));
+            cache.evict_if_idle(victims);
+        });
+    }
+
+    /// Evicts the idle regions that hold some of `block`, and not all of it.
+    pub(crate) fn evict_parts_of(&mut self, block: &Range<usize>) {
+        self.with_scratch(|cache, victims| {
+            cache.indexed_in(&cache.lookup().index, block, |id| victims.push(id));
+            victims.retain(|&id| {
+                block.start < cache.range(id).start || cache.range(id).end < block.end
+            });
+            cache.evict_if_idle(victims);
+        });
+    }
+
+    fn evict_if_idle(&mut self, victims: &mut Vec<RegionId>) {
+        victims.retain(|&id| self.is_evictable(id) && self.refcount(id) == 0);
+        if !victims.is_empty() {
             victims
                 .iter()
-                .for_each(|&id| cache.split().1.regions.add_reference(id));
-            cache.evict_unless_leased(victims);
-        });
+                .for_each(|&id| self.split().1.regions.add_reference(id));
+            self.evict_unless_leased(victims);
+        }
     }
 
     fn shrink_to(&mut self, goal: Usage) {

@@ -7,7 +7,7 @@ use super::boundary::{boxed, call, input, items, output, unbox, write_bytes};
 use super::preregister::pinfold_region;
 use super::sized::{Growable, write_sized};
 use crate::sys::sync::{read_lock, write_lock};
-use crate::{Descriptor, DescriptorTable};
+use crate::{Descriptor, DescriptorTable, Error};
 
 /// The descriptors of one peer, by key. Ranks may all use the same key, so keep one per peer.
 pub struct pinfold_descriptor_table(RwLock<DescriptorTable>);
@@ -69,6 +69,7 @@ pub unsafe extern "C" fn pinfold_descriptor_table_create(
     table: *mut *mut pinfold_descriptor_table,
 ) -> c_int {
     call(|| {
+        Error::unless_headroom()?;
         // SAFETY: the header's contract.
         unsafe { output(table, "table") }?
             .write(boxed(pinfold_descriptor_table(RwLock::default())));

@@ -61,6 +61,7 @@ impl Preregistered {
     /// # Errors
     /// `EPERM` in a forked child.
     pub fn descriptor(&self) -> Result<Descriptor> {
+        Error::unless_headroom()?;
         let range = self.range();
         let nics = self.nics().iter().map(|&nic| NicKeys {
             nic: nic.index(),

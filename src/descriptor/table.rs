@@ -26,6 +26,7 @@ impl DescriptorTable {
             return Err(Error::new(ErrorKind::InvalidInput, libc::EEXIST, cause)
                 .remedy("remove the old one first, and keep one table per peer"));
         }
+        Error::unless_headroom()?;
         self.0.insert(key, descriptor);
         Ok(())
     }

@@ -63,6 +63,7 @@ impl Descriptor {
     /// `EBADMSG` for bytes that are foreign, cut short, padded or damaged; `EPROTONOSUPPORT` for
     /// a later version of the format.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Error::unless_headroom()?;
         let mut reader = Reader::new(bytes, cut_short);
         if reader.raw(MAGIC.len())? != MAGIC {
             return Err(damaged("it does not start with \"PFKD\""));

@@ -156,7 +156,13 @@ impl Domain {
     /// One counter by name: a field of [`Stats`], or such as `nic0.registrations`.
     pub(crate) fn stat(&self, name: &str) -> Result<u64> {
         self.check_usable()?;
-        match spelling::counter(name, self.stats().iter(), "registrations")? {
+        let stats = self.stats();
+        // The usual case allocates nothing, so that it works when memory has run out.
+        if let Some((_, value)) = stats.iter().find(|&(known, _)| known == name) {
+            return Ok(value);
+        }
+        Error::unless_headroom()?;
+        match spelling::counter(name, stats.iter(), "registrations")? {
             Counter::Total(value) => Ok(value),
             Counter::Of(nic) => self.registrations(Nic::new(nic)),
         }

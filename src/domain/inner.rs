@@ -46,6 +46,7 @@ impl Inner {
         Error::unless_headroom()?;
         image::stay_loaded();
         let config = config.or(Config::from_environment()?);
+        Error::unless_headroom()?;
         let limits = Limits::new(config.max_bytes, config.max_regions);
         let validators = Validators::start(
             config.watch.unwrap_or(Watch::Auto),

@@ -90,6 +90,7 @@ impl Reaper {
                 store.change(|cache| cache.evict_where(|record| record.validator.is_host_memory()));
                 self.evictions_done.store(asked, SeqCst);
             }
+            store.refresh_limits(0);
             sweep_host(store);
             if let (true, Some(file)) = (is_stat_wanted, &mut stat_file) {
                 file.write(store);

@@ -8,6 +8,7 @@ use super::info::{AllocationInfo, Flags};
 use super::kind::Kind;
 use super::pointer::{BasePtr, DevicePtr, Span};
 use crate::sys::gpu::exit::DriverCall;
+use crate::sys::gpu::loaded::Loaded;
 use crate::sys::page::page_size;
 use crate::{Error, ErrorKind, Result};
 
@@ -107,4 +108,9 @@ impl DeviceRange {
         let dmabuf = DevicePtr::new(span).export()?;
         Ok((dmabuf.fd, dmabuf.offset))
     }
+}
+
+/// Allocates what [`resolve`] would have to, and could not fail to.
+pub(crate) fn prepare() {
+    Loaded::if_quick();
 }

@@ -54,6 +54,7 @@ impl Spaces {
     /// It initialises the GPU drivers that are installed.
     pub fn list(&self) -> Result<Vec<SpaceInfo>> {
         self.0.domain.check_usable()?;
+        Error::unless_headroom()?;
         Ok(survey::candidates()
             .flat_map(|space| self.info(space))
             .collect())
@@ -62,6 +63,7 @@ impl Spaces {
     /// One space's capacity and use.
     pub fn info(&self, space: Space) -> Result<SpaceInfo> {
         self.0.domain.check_usable()?;
+        Error::unless_headroom()?;
         let (used, reserved) = self.0.usage(space);
         survey(space).map(|info| SpaceInfo {
             used,
@@ -77,6 +79,7 @@ impl Spaces {
     /// given one slot's remote key can reach the others. It never reaches a slot with other rights.
     pub fn allocate(&self, space: Space, len: usize, access: Access) -> Result<Slot> {
         self.check(access)?;
+        Error::unless_headroom()?;
         let made = self.0.allocate(space, len, access | Access::LOCAL_WRITE);
         let (arena, bytes) = made.map_err(|error| {
             error.context(format_args!("cannot allocate {len} bytes in {space}"))
@@ -92,6 +95,7 @@ impl Spaces {
     /// replaced, and neither the slot nor a peer uses it against Rust's aliasing rules.
     pub unsafe fn register(&self, addr: *const u8, len: usize, access: Access) -> Result<Slot> {
         self.check(access)?;
+        Error::unless_headroom()?;
         let domain = &self.0.domain;
         let nics: Vec<_> = domain.nics().collect();
         let bytes = Bytes::locate(addr.expose_provenance(), len)?;

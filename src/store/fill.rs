@@ -13,7 +13,7 @@ use super::record::{Locked, Record, RegionRef, watched};
 use super::register::register;
 use super::request::{Miss, Purpose};
 use super::shortage::with_room;
-use super::state::{STORES, Store};
+use super::state::Store;
 use super::threads::free_hazard;
 use super::validate::is_quiet;
 use crate::cache::{Neighbours, NewRegion, Owner, Publication, Query, RELAXED, Usage};
@@ -87,9 +87,8 @@ impl Plan {
             (region.range, region.rights) = (miss.bytes(), window.access.bits());
             region.cacheable = false;
         }
-        if region.cacheable && store.limits().is_due(region.range.len() as u64) {
-            let limits = store.limits().read(STORES.len().max(1));
-            store.change(|cache| cache.change_limits(limits));
+        if region.cacheable {
+            store.refresh_limits(region.range.len() as u64);
         }
         let record = try_box(Record::new(validator)).map_err(|_| Error::out_of_memory())?;
         Ok(Self {

@@ -1,7 +1,8 @@
 //! How much a cache may keep. What the caller has not set follows the process's own limits.
 
-use std::sync::atomic::AtomicU64;
+use std::num::NonZeroU16;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Instant;
 
 use crate::cache::Usage;
@@ -11,6 +12,8 @@ use crate::sys::{maps, memlock};
 const DEFAULT_MAX_REGIONS: u64 = 1 << 18;
 /// The cache may have one part in this many of memory.
 const MEMORY_SHARE: u64 = 4;
+/// And one part in this many of the objects that an rdma cgroup allows.
+const OBJECTS_SHARE: u64 = 4;
 /// A region's records, with the growth of their tables, come to a sixteenth of this.
 const ADDRESS_SPACE_PER_REGION: u64 = 16 * 512;
 /// Under `RDMAV_FORK_SAFE` each region splits a mapping in three: so they take a tenth at most.
@@ -25,13 +28,34 @@ pub(crate) struct Limits {
     max_regions: Option<u64>,
     default_regions: u64,
     /// Half of `RLIMIT_MEMLOCK`. The other half is left for what the process registers itself.
-    memlock: u64,
+    memlock: Option<u64>,
+    /// An io_uring counts against the limit of the user, and so of all the job's ranks on this node.
+    local_ranks: u64,
     cgroups: Cgroups,
     opened: Instant,
     /// Since the limits were last read, the bytes that have been registered.
     unseen_bytes: AtomicU64,
     last_max_bytes: AtomicU64,
     last_millis: AtomicU64,
+    last_domains: AtomicUsize,
+}
+
+/// How many ranks a launcher says that it has started on this node.
+fn local_ranks() -> Option<u64> {
+    let names = [
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+        "MPI_LOCALNRANKS",
+        "LOCAL_WORLD_SIZE",
+        "SLURM_STEP_TASKS_PER_NODE",
+    ];
+    let text = names.iter().find_map(|name| std::env::var(name).ok())?;
+    // Slurm writes a list, such as `4(x2),3`, whose first node has the most.
+    text.split(['(', ','])
+        .next()?
+        .trim()
+        .parse::<NonZeroU16>()
+        .ok()
+        .map(|ranks| ranks.get().into())
 }
 
 impl Limits {
@@ -47,12 +71,14 @@ impl Limits {
             default_regions: DEFAULT_MAX_REGIONS.min(splitting.unwrap_or(u64::MAX)),
             memlock: memlock::limit()
                 .filter(|_| max_bytes.is_none())
-                .map_or(u64::MAX, |limit| limit / 2),
+                .map(|limit| limit / 2),
+            local_ranks: local_ranks().unwrap_or(1),
             cgroups: Cgroups::find(),
             opened: Instant::now(),
             unseen_bytes: AtomicU64::new(0),
             last_max_bytes: AtomicU64::new(0),
             last_millis: AtomicU64::new(0),
+            last_domains: AtomicUsize::new(0),
         }
     }
 
@@ -60,10 +86,18 @@ impl Limits {
         self.max_bytes.is_none()
     }
 
+    pub(super) fn has_memlock(&self) -> bool {
+        self.memlock.is_some()
+    }
+
     /// The limits now, in a process with this many domains.
-    pub(super) fn read(&self, domains: usize) -> Usage {
+    pub(super) fn read(&self, domains: usize, has_io_uring: bool) -> Usage {
+        self.last_domains.store(domains, Relaxed);
+        let sharers = domains as u64 * if has_io_uring { self.local_ranks } else { 1 };
         let default_regions = || {
+            let objects = self.cgroups.rdma_objects();
             self.default_regions
+                .min(objects.map_or(u64::MAX, |objects| objects / OBJECTS_SHARE / domains as u64))
                 .min(memory_limits::address_space() / ADDRESS_SPACE_PER_REGION)
         };
         let bytes = self
@@ -73,7 +107,7 @@ impl Limits {
         Usage {
             regions: self.max_regions.unwrap_or_else(default_regions),
             bytes,
-            charged: self.memlock,
+            charged: self.memlock.map_or(u64::MAX, |half| half / sharers),
         }
     }
 
@@ -90,7 +124,10 @@ impl Limits {
     }
 
     /// Counts a new region, and says whether it is time to [`Self::read`] again.
-    pub(super) fn is_due(&self, bytes: u64) -> bool {
+    pub(super) fn is_due(&self, bytes: u64, domains: impl FnOnce() -> usize) -> bool {
+        if self.has_memlock() && domains() != self.last_domains.load(Relaxed) {
+            return true;
+        }
         let unseen = self.unseen_bytes.fetch_add(bytes, Relaxed) + bytes;
         if unseen < REFRESH_BYTES || self.max_bytes.is_some() && self.max_regions.is_some() {
             return false;

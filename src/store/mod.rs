@@ -23,6 +23,7 @@ mod remove_nic;
 mod request;
 mod revocable;
 mod shortage;
+mod split_huge_pages;
 mod state;
 mod sweep;
 mod threads;

@@ -207,6 +207,10 @@ impl Nics {
         self.iter().any(|nic| matches!(nic.kind, NicKind::Custom))
     }
 
+    pub(super) fn any_is_io_uring(&self) -> bool {
+        self.iter().any(|nic| matches!(nic.kind, NicKind::IoUring))
+    }
+
     /// Whether each NIC that has one of these MRs could register `len` bytes at once.
     pub(super) fn can_all_register(&self, mrs: &Mrs, len: usize) -> bool {
         mrs.iter()

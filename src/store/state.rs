@@ -13,11 +13,13 @@ use super::mr::Mr;
 use super::nics::Nics;
 use super::record::{Locked, Record};
 use super::registry::Registry;
+use super::split_huge_pages::SplitHugePages;
 use crate::cache::{Cache, HazardPool, Owner, RegionId};
 use crate::callback::assert_no_lock_held;
+use crate::hmem::cacheable;
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::membarrier;
-use crate::watch::{Validators, Watched};
+use crate::watch::{ChangeKind, Validators, Watched};
 use crate::{Error, ErrorKind, Result};
 
 /// Keeps alive whatever begins with a [`Store`].
@@ -36,6 +38,7 @@ pub(crate) struct Store {
     nics: Nics,
     listeners: Listeners,
     limits: Limits,
+    split_huge_pages: SplitHugePages,
     counters: Counters,
     generation: Generation,
 }
@@ -43,8 +46,10 @@ pub(crate) struct Store {
 impl Store {
     pub(crate) fn new(validators: Validators, limits: Limits) -> Result<Self> {
         huge_pages::prepare();
+        cacheable::prepare();
+        Error::unless_headroom()?;
         let cache = Cache::new(
-            limits.read(STORES.len() + 1),
+            limits.read(STORES.len() + 1, false),
             !membarrier::enable(),
             HAZARDS.get(),
         );
@@ -53,6 +58,7 @@ impl Store {
             validators,
             nics: Nics::default(),
             listeners: Listeners::default(),
+            split_huge_pages: SplitHugePages::new(limits.is_default()),
             limits,
             counters: Counters::default(),
             generation: Generation::now(),
@@ -63,6 +69,13 @@ impl Store {
     pub(crate) fn keep_alive(owner: Arc<SharedStore>) {
         assert!(ptr::addr_eq(Arc::as_ptr(&owner), (*owner).as_ref()));
         STORES.insert(owner);
+        // Each domain's thread then gives up the newcomer's share of the locked memory.
+        for other in STORES
+            .iter()
+            .filter(|other| (**other).as_ref().limits.has_memlock())
+        {
+            (*other).as_ref().validators.queue().doorbell().ring();
+        }
     }
 
     #[inline]
@@ -84,6 +97,20 @@ impl Store {
 
     pub(super) fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    pub(super) fn split_huge_pages(&self) -> &SplitHugePages {
+        &self.split_huge_pages
+    }
+
+    /// Reads the limits again if it is time, with a new region of this many bytes.
+    pub(crate) fn refresh_limits(&self, bytes: u64) {
+        if self.limits.is_due(bytes, || STORES.len().max(1)) {
+            let limits = self
+                .limits
+                .read(STORES.len().max(1), self.nics.any_is_io_uring());
+            self.change(|cache| cache.change_limits(limits));
+        }
     }
 
     pub(crate) fn is_inherited(&self) -> bool {
@@ -135,7 +162,10 @@ impl Owner for Store {
                 self.validators.ranges().invalidate(&change.range);
                 cache.invalidate(&change.range, |record| {
                     record.validator.is_changed_by(change.kind)
-                })
+                });
+                if change.kind != ChangeKind::Unwatched {
+                    self.split_huge_pages.note_ends(cache, &change.range);
+                }
             });
         }
     }

@@ -1,6 +1,5 @@
 //! Retiring the regions whose memory is gone, though no lease has asked for them since.
 
-use super::record::Record;
 use super::state::Store;
 use crate::cache::{Owner, RegionId, State};
 use crate::watch::{Check, Verdict, Watched};
@@ -11,19 +10,20 @@ const BATCH: usize = 64;
 /// Destroys the idle regions of host memory that are known to have changed.
 pub(crate) fn sweep_host(store: &Store) {
     let bound = store.change(|cache| cache.id_bound());
-    sweep(store, store.validators().host_suspects(bound));
+    sweep(store, store.validators().host_suspects(bound), true);
 }
 
 /// Checks this many regions of device memory, in turn.
 #[inline]
 pub(crate) fn sweep_devices(store: &Store, most: usize) {
     if store.validators().has_device_regions() {
-        sweep(store, store.validators().device_suspects(most));
+        sweep(store, store.validators().device_suspects(most), false);
     }
 }
 
+/// If they `had_events`, those that prove unchanged may lie on a huge page that has been split.
 #[inline(never)]
-fn sweep(store: &Store, suspects: impl Iterator<Item = RegionId>) {
+fn sweep(store: &Store, suspects: impl Iterator<Item = RegionId>, had_events: bool) {
     let mut suspects = suspects.fuse();
     loop {
         let ids: [_; BATCH] = std::array::from_fn(|_| suspects.next());
@@ -34,17 +34,15 @@ fn sweep(store: &Store, suspects: impl Iterator<Item = RegionId>) {
         let copies = store.change(|cache| {
             ids.map(|id| {
                 let id = id.filter(|&id| cache.state(id) != State::Retired)?;
-                let Record { validator, .. } = cache.payload(id)?;
+                let validator = cache.payload(id)?.validator.clone();
+                if had_events {
+                    let range = cache.range(id);
+                    store.split_huge_pages().note_ends(cache, &range);
+                }
                 let check = Check::Idle {
                     preregistered: cache.is_preregistered(id),
                 };
-                Some((
-                    id,
-                    cache.generation(id),
-                    cache.range(id),
-                    validator.clone(),
-                    check,
-                ))
+                Some((id, cache.generation(id), cache.range(id), validator, check))
             })
         });
         let changed = copies.map(|copy| {

@@ -65,6 +65,13 @@ pub(crate) fn of_mapping(pages: &Range<usize>) -> nix::Result<Option<Range<usize
     Ok(Some(start - gallop(start / page, below)? * page..end))
 }
 
+/// Whether one mapping ends at `addr`, and another begins.
+pub(crate) fn is_seam(addr: usize) -> bool {
+    let (below, above) = (addr.saturating_sub(page_size()), addr + page_size());
+    [below..addr, addr..above, below..above].map(|pages| lies_in_one_mapping(&pages))
+        == [Ok(true), Ok(true), Ok(false)]
+}
+
 /// Whether a mapping has exactly these bounds, and a file or shared memory behind it.
 pub(crate) fn is_file_mapping(range: &Range<usize>) -> bool {
     let mut buffer = [0; 64];
@@ -102,6 +109,7 @@ mod tests {
             of_mapping(&(ceiling() - page..ceiling())),
             Err(Errno::ERANGE)
         );
+        assert!(is_seam(at(80)) && is_seam(at(81)) && !is_seam(at(82)) && !is_seam(2 * page));
         assert!(!is_file_mapping(&(at(3)..at(80))));
     }
 }

@@ -4,6 +4,8 @@
 
 use std::ffi::{CStr, OsStr};
 use std::fmt;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -38,15 +40,26 @@ pub(crate) fn free_huge_pages(size: usize) -> u64 {
     (count("free") + count("nr_overcommit")).saturating_sub(count("resv") + count("surplus"))
 }
 
+/// None if transparent huge pages are off.
+pub(crate) fn transparent_huge_page_size() -> Option<usize> {
+    const FOLDER: &str = "/sys/kernel/mm/transparent_hugepage";
+    read(format_args!("{FOLDER}/enabled"), &mut [0; 64])
+        .filter(|modes| !modes.contains("[never]"))?;
+    Some(number(format_args!("{FOLDER}/hpage_pmd_size"))? as usize)
+}
+
 /// The lower of `ulimit -v` and `ulimit -d`.
 pub(crate) fn address_space() -> u64 {
     let soft = |resource| getrlimit(resource).map_or(u64::MAX, |(soft, _)| soft);
     soft(Resource::RLIMIT_AS).min(soft(Resource::RLIMIT_DATA))
 }
 
-/// A mount of the memory controller.
+const CONTROLLERS: [&str; 2] = ["memory", "rdma"];
+
+/// A mount of one of the [`CONTROLLERS`].
 struct Mount {
-    is_v2: bool,
+    /// None in version 2, where one mount has them all.
+    controller: Option<&'static str>,
     /// The cgroup that it shows as its top, and where.
     root: PathBuf,
     point: PathBuf,
@@ -65,51 +78,68 @@ pub(crate) struct Cgroups(Vec<Mount>);
 
 impl Cgroups {
     pub(crate) fn find() -> Self {
-        let mounts = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-        Self(
-            mounts
-                .split(|&byte| byte == b'\n')
-                .filter_map(Mount::parse)
-                .collect(),
-        )
+        let Ok(file) = File::open("/proc/self/mountinfo") else {
+            return Self(Vec::new());
+        };
+        let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
+        Self(lines.filter_map(|line| Mount::parse(&line)).collect())
     }
 
     pub(crate) fn limit(&self) -> Option<CgroupLimit> {
         self.limit_of(read(format_args!("/proc/self/cgroup"), &mut [0; 4096])?)
     }
 
-    /// `membership` is the text of `/proc/self/cgroup`.
+    /// This process's share of the tightest limit on any RDMA device's objects, such as MRs.
+    pub(crate) fn rdma_objects(&self) -> Option<u64> {
+        self.rdma_objects_of(read(format_args!("/proc/self/cgroup"), &mut [0; 4096])?)
+    }
+
     fn limit_of(&self, membership: &str) -> Option<CgroupLimit> {
-        let limits = membership.lines().flat_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            let has_memory = controllers.split(',').any(|name| name == "memory");
-            let mounts = self.0.iter().filter(|mount| {
-                if mount.is_v2 {
-                    controllers.is_empty()
-                } else {
-                    has_memory
-                }
-            });
-            mounts
-                .filter_map(|mount| mount.limit(Path::new(path)))
-                .min_by_key(|limit| limit.bytes)
-        });
-        limits.min_by_key(|limit| limit.bytes)
+        self.own(membership, "memory")
+            .filter_map(|(mount, own)| mount.limit(own))
+            .min_by_key(|limit| limit.bytes)
+    }
+
+    fn rdma_objects_of(&self, membership: &str) -> Option<u64> {
+        self.own(membership, "rdma")
+            .filter_map(|(mount, own)| mount.rdma_objects(own))
+            .min()
+    }
+
+    /// A controller's mounts, each with this process's cgroup in it. `membership` is the text of
+    /// `/proc/self/cgroup`.
+    fn own<'a>(
+        &'a self,
+        membership: &'a str,
+        controller: &'a str,
+    ) -> impl Iterator<Item = (&'a Mount, &'a Path)> {
+        let lines = membership
+            .lines()
+            .filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        lines.flat_map(move |(controllers, path)| {
+            self.0
+                .iter()
+                .filter(move |mount| match mount.controller {
+                    None => controllers.is_empty(),
+                    Some(own) => {
+                        own == controller && controllers.split(',').any(|name| name == own)
+                    }
+                })
+                .filter_map(|mount| Some((mount, Path::new(path).strip_prefix(&mount.root).ok()?)))
+        })
     }
 }
 
 impl Mount {
     fn parse(line: &[u8]) -> Option<Self> {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-        let is_v2 = match fields[fields.iter().position(|&field| field == b"-")? + 1..] {
-            [b"cgroup2", ..] => true,
-            [b"cgroup", _, options]
-                if options
+        let controller = match fields[fields.iter().position(|&field| field == b"-")? + 1..] {
+            [b"cgroup2", ..] => None,
+            [b"cgroup", _, options] => Some(CONTROLLERS.into_iter().find(|controller| {
+                options
                     .split(|&byte| byte == b',')
-                    .any(|name| name == b"memory") =>
-            {
-                false
-            }
+                    .any(|name| name == controller.as_bytes())
+            })?),
             _ => return None,
         };
         let path = |field: &[u8]| {
@@ -120,15 +150,32 @@ impl Mount {
             )
         };
         Some(Self {
-            is_v2,
+            controller,
             root: path(fields.get(3)?),
             point: path(fields.get(4)?),
         })
     }
 
-    fn limit(&self, cgroup: &Path) -> Option<CgroupLimit> {
-        let (own, point) = (cgroup.strip_prefix(&self.root).ok()?, self.point.display());
-        let (files, mapped): (&[&str], _) = match self.is_v2 {
+    fn processes(&self, own: &Path) -> u64 {
+        let (point, own) = (self.point.display(), own.display());
+        read(format_args!("{point}/{own}/cgroup.procs"), &mut [0; 4096])
+            .map_or(1, |members| members.lines().count().max(1) as u64)
+    }
+
+    fn rdma_objects(&self, own: &Path) -> Option<u64> {
+        let least_at = |level: &Path| {
+            let (point, level) = (self.point.display(), level.display());
+            read(format_args!("{point}/{level}/rdma.max"), &mut [0; 4096])?
+                .split_whitespace()
+                .filter_map(|word| word.strip_prefix("hca_object=")?.parse::<u64>().ok())
+                .min()
+        };
+        Some(own.ancestors().filter_map(least_at).min()? / self.processes(own))
+    }
+
+    fn limit(&self, own: &Path) -> Option<CgroupLimit> {
+        let point = self.point.display();
+        let (files, mapped): (&[&str], _) = match self.controller.is_none() {
             true => (&["memory.max", "memory.high"], "file_mapped "),
             false => (&["memory.limit_in_bytes"], "total_mapped_file "),
         };
@@ -152,15 +199,10 @@ impl Mount {
             .lines()
             .find_map(|line| line.strip_prefix(mapped)?.parse().ok())
             .unwrap_or(0);
-        let members = read(
-            format_args!("{point}/{}/cgroup.procs", own.display()),
-            &mut buffer,
-        )
-        .unwrap_or_default();
         Some(CgroupLimit {
             bytes,
             mapped_file_bytes,
-            processes: members.lines().count().max(1) as u64,
+            processes: self.processes(own),
         })
     }
 }
@@ -180,6 +222,10 @@ mod tests {
         for (file, text) in [
             ("v2/job/memory.max", "1000\n"),
             ("v2/job/memory.stat", "anon 1\nfile_mapped 70\n"),
+            (
+                "v2/job/rdma.max",
+                "a hca_handle=1 hca_object=max\nb hca_handle=max hca_object=60\n",
+            ),
             ("v2/job/step/memory.max", "max\n"),
             ("v2/job/step/memory.high", "3000\n"),
             ("v2/job/step/cgroup.procs", "7\n8\n9\n"),
@@ -214,5 +260,10 @@ mod tests {
             Some((500, 20, 1))
         );
         assert_eq!(found("3:cpu:/\n0::/other\n"), None);
+        assert_eq!(cgroups.rdma_objects_of("0::/job/step\n"), Some(20));
+        assert_eq!(
+            cgroups.rdma_objects_of("4:memory:/docker/x\n0::/other\n"),
+            None
+        );
     }
 }

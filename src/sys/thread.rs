@@ -12,7 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 use std::{io, ptr};
 
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::Pid;
 
 use super::sync::lock_uncounted;
 
@@ -80,6 +82,7 @@ impl Thread {
             // SAFETY: the parent keeps it until `started` is set, after which it is not used.
             let start = unsafe { &*start.cast::<Start<'_, P, W>>() };
             let _ = nix::sys::prctl::set_name(start.name);
+            avoid_real_time_parent();
             let steps = lock_uncounted(&start.steps).take();
             let ready = steps.map(|(prepare, work)| (prepare(), work));
             start.started.store(true, Release);
@@ -93,7 +96,7 @@ impl Thread {
             steps: Mutex::new(Some((prepare, work))),
             started: AtomicBool::new(false),
         };
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        let no_signals = NoSignals::new();
         let (mut thread, mut attributes) = (MaybeUninit::uninit(), MaybeUninit::uninit());
         // SAFETY: the attributes are initialised before they are used, and `run` takes `start`.
         let status = unsafe {
@@ -111,7 +114,7 @@ impl Thread {
             libc::pthread_attr_destroy(attributes.as_mut_ptr());
             status
         };
-        let _ = mask.thread_set_mask();
+        drop(no_signals);
         if status != 0 {
             return Err(io::Error::from_raw_os_error(status));
         }
@@ -137,6 +140,31 @@ impl Drop for Thread {
     fn drop(&mut self) {
         // SAFETY: the handle has been neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Lets this thread use every CPU if it is a real-time one. Its parent may never give up its own.
+fn avoid_real_time_parent() {
+    // SAFETY: it takes no pointers.
+    if let libc::SCHED_FIFO | libc::SCHED_RR = unsafe { libc::sched_getscheduler(0) } {
+        let mut all = CpuSet::new();
+        let _ = (0..CpuSet::count()).try_for_each(|cpu| all.set(cpu));
+        let _ = sched_setaffinity(Pid::from_raw(0), &all);
+    }
+}
+
+/// While it lives, no signal handler runs on this thread.
+pub(crate) struct NoSignals(Option<SigSet>);
+
+impl NoSignals {
+    pub(crate) fn new() -> Self {
+        Self(SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).ok())
+    }
+}
+
+impl Drop for NoSignals {
+    fn drop(&mut self) {
+        let _ = self.0.map(|mask| mask.thread_set_mask());
     }
 }
 

@@ -35,6 +35,16 @@ pub(crate) enum Event {
     },
 }
 
+impl Event {
+    /// The least range that holds every address that it names.
+    pub(crate) fn bounds(&self) -> Range<usize> {
+        match self {
+            Self::Unmapped(range) | Self::Discarded(range) => range.clone(),
+            Self::Moved { from, to } => from.start.min(to.start)..from.end.max(to.end),
+        }
+    }
+}
+
 fn kernel_range(pages: &Range<usize>) -> uffdio_range {
     uffdio_range {
         start: pages.start as u64,

@@ -7,11 +7,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use super::doorbell::Doorbell;
 use crate::sys::platform::{Blank, Table};
 use crate::sys::sync::lock_uncounted;
+use crate::sys::thread::NoSignals;
 
 const CAPACITY: usize = 1 << 16;
 
@@ -63,6 +64,8 @@ struct Status(AtomicU32);
 pub(crate) struct ChangeQueue {
     status: Status,
     writing: Mutex<()>,
+    /// The userfaultfd reader waits for `writing`, so no signal may stop a holder.
+    is_shared_with_reader: AtomicBool,
     applied: AtomicUsize,
     posted: AtomicUsize,
     entries: Table<Entry>,
@@ -74,6 +77,7 @@ impl ChangeQueue {
         Ok(Self {
             status: Status(AtomicU32::new(0)),
             writing: Mutex::new(()),
+            is_shared_with_reader: AtomicBool::new(false),
             applied: AtomicUsize::new(0),
             posted: AtomicUsize::new(0),
             entries: Table::sparse(CAPACITY)?,
@@ -102,7 +106,26 @@ impl ChangeQueue {
         };
     }
 
-    pub(crate) fn post(
+    pub(super) fn share_with_reader(&self) {
+        self.is_shared_with_reader.store(true, Release);
+    }
+
+    fn hold_signals(&self) -> Option<NoSignals> {
+        self.is_shared_with_reader
+            .load(Acquire)
+            .then(NoSignals::new)
+    }
+
+    pub(crate) fn post(&self, change: Change) {
+        let _no_signals = self.hold_signals();
+        self.append(change);
+    }
+
+    pub(super) fn post_without_signals(&self, change: Change, _: &NoSignals) {
+        self.append(change);
+    }
+
+    fn append(
         &self,
         Change {
             mut range,
@@ -142,6 +165,7 @@ impl ChangeQueue {
 
     /// Applies the changes that have been posted by now. Only one thread at a time may drain.
     pub(crate) fn drain(&self, mut apply: impl FnMut(Change)) {
+        let _no_signals = self.hold_signals();
         for position in self.applied.load(Acquire)..self.posted.load(Acquire) {
             let entry = &self.entries[position % CAPACITY];
             // The last entry of a full ring may be growing.

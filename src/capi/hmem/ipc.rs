@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::memory::base_at;
 use super::{HANDLES, driver, raw_driver};
+use crate::Error;
 use crate::capi::boundary::{call, input, output};
 use crate::capi::sized::{Growable, write_sized};
 use crate::hmem::{self, DevicePtr, IpcHandle};
-use crate::Error;
 
 /// Names a range of one allocation to other processes on this machine. It has this one size for
 /// every kind, holds no pointer, and needs no closing.

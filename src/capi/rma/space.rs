@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_int};
 
 use super::parse_space;
+use crate::Error;
 use crate::capi::boundary::{boxed, call, input, output, unbox, write_bytes};
 use crate::capi::domain::{borrow, pinfold_domain};
 use crate::capi::sized::{Growable, write_sized};
@@ -38,6 +39,7 @@ pub unsafe extern "C" fn pinfold_spaces_open(
 ) -> c_int {
     // SAFETY: the header's contract.
     call(|| unsafe {
+        Error::unless_headroom()?;
         output(spaces, "spaces")?.write(boxed(pinfold_spaces(Spaces::new(&*borrow(domain)?))));
         Ok(())
     })

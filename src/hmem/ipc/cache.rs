@@ -10,6 +10,7 @@ use crate::hmem::info::{AllocationInfo, Flags};
 use crate::hmem::kind::Kind;
 use crate::hmem::pointer::{PeerPtr, Span};
 use crate::sys::fork::PerProcess;
+use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
@@ -54,6 +55,10 @@ pub fn close_idle_mappings() {
 }
 
 pub(in crate::hmem) fn close_idle_of(kind: Kind) {
+    // Closing must work when memory has run out.
+    if TABLE.existing().is_none() {
+        return;
+    }
     evict_idle(|mapped| mapped.whole.kind == kind);
     // System memory's driver is closed often, and has no `cleanup` that its closes must precede.
     finish(match kind {
@@ -64,7 +69,7 @@ pub(in crate::hmem) fn close_idle_of(kind: Kind) {
 
 /// The opened mapping that holds `addr`.
 pub(in crate::hmem) fn opened_at(addr: usize) -> Option<(Kind, AllocationInfo)> {
-    let Mapped { whole, handle } = &*TABLE.lock().holding(addr)?;
+    let Mapped { whole, handle } = &*lock(TABLE.existing()?).holding(addr)?;
     let info = AllocationInfo::new(whole.device, whole.addr, whole.len, handle.id, Flags::PEER);
     Some((whole.kind, info))
 }

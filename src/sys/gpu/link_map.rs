@@ -60,6 +60,11 @@ impl Snapshot {
             if base == loader_base {
                 (addresses, records) = (Vec::new(), Vec::new());
             }
+            paths
+                .try_reserve(1)
+                .and(addresses.try_reserve(1))
+                .and(records.try_reserve(1))
+                .ok()?;
             paths.push(read_path(name)?);
             addresses.push(at);
             records.push(record);
@@ -93,6 +98,7 @@ fn read_path(mut addr: usize) -> Option<Vec<u8>> {
         let piece = &mut piece[..(page_size() - addr % page_size()).min(256)];
         read(&[addr], piece)?;
         let end = piece.iter().position(|&byte| byte == 0);
+        path.try_reserve(end.unwrap_or(piece.len())).ok()?;
         path.extend(&piece[..end.unwrap_or(piece.len())]);
         addr = end.map_or(addr + piece.len(), |_| 0);
     }

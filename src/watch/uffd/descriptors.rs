@@ -11,14 +11,17 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use crate::sys::uffd::{Probe, Uffd};
+use crate::sys::uffd::{Event, Probe, Uffd};
 
 /// Further threads share these.
 const FOR_THREADS: u8 = 16;
 /// The one that watches programs' data, which lies in a file's mapping.
 pub(super) const FOR_FILES: u8 = FOR_THREADS;
 const COUNT: usize = FOR_FILES as usize + 1;
+/// Stands for a descriptor's number in the epoll set.
+const INTERRUPTION: u64 = u64::MAX;
 
 /// A bit for each of some descriptors.
 pub(super) type DescriptorSet = u32;
@@ -97,13 +100,36 @@ impl Descriptors {
         self.idle.probe(pages) == Probe::Watched
     }
 
-    /// Waits for events, and visits the descriptors that have some.
-    pub(super) fn wait(&self, mut visit: impl FnMut(u8, &Uffd)) -> nix::Result<()> {
-        let mut ready = [EpollEvent::empty(); COUNT];
-        let count = self.epoll.wait(&mut ready, EpollTimeout::NONE)?;
-        for number in ready[..count].iter().map(|event| event.data() as u8) {
-            self.get(number).inspect(|uffd| visit(number, uffd));
+    /// The descriptors that have events. With `waits`, it sleeps until there is one.
+    pub(super) fn ready(&self, waits: bool) -> nix::Result<DescriptorSet> {
+        let timeout = if waits {
+            EpollTimeout::NONE
+        } else {
+            EpollTimeout::ZERO
+        };
+        let mut events = [EpollEvent::empty(); COUNT + 1];
+        let count = self.epoll.wait(&mut events, timeout)?;
+        events[..count]
+            .iter()
+            .try_fold(0, |set, event| match event.data() {
+                INTERRUPTION => Err(Errno::ECANCELED),
+                number => Ok(set | 1 << number),
+            })
+    }
+
+    pub(super) fn read(&self, set: DescriptorSet, mut report: impl FnMut(u8, Event)) {
+        for number in (0..COUNT as u8).filter(|number| set >> number & 1 != 0) {
+            let _ = self
+                .get(number)
+                .map(|uffd| uffd.read(|event| report(number, event)));
         }
-        Ok(())
+    }
+
+    /// Makes [`Self::ready`] fail for as long as the result lives.
+    pub(super) fn interrupt(&self) -> nix::Result<EventFd> {
+        let event = EventFd::from_value_and_flags(1, EfdFlags::EFD_CLOEXEC)?;
+        self.epoll
+            .add(&event, EpollEvent::new(EpollFlags::EPOLLIN, INTERRUPTION))?;
+        Ok(event)
     }
 }

@@ -1,11 +1,14 @@
 //! The `uffd` watch: one domain's share in the process's userfaultfds.
 
+mod backlog;
 mod backoff;
 mod descriptors;
+mod lifetime;
 mod pages;
 mod ranges;
 mod reader;
 mod shared;
+mod subscribers;
 mod survey;
 
 use std::ops::Range;
@@ -14,16 +17,12 @@ use std::time::{Duration, Instant};
 
 use self::backoff::Backoff;
 pub(crate) use self::pages::WatchedPages;
-use self::reader::MOST_DOMAINS;
 use self::shared::Shared;
-use crate::sys::fork::PerProcess;
+use crate::Result;
 use crate::sys::page::whole_pages;
 use crate::sys::sync::lock;
 use crate::watch::check::{Check, Verdict};
 use crate::watch::queue::ChangeQueue;
-use crate::{Error, ErrorKind, Result};
-
-static SHARED: PerProcess<Mutex<Option<Arc<Shared>>>> = PerProcess::new();
 
 pub(super) struct UffdWatch {
     shared: Arc<Shared>,
@@ -34,20 +33,12 @@ pub(super) struct UffdWatch {
 
 impl UffdWatch {
     pub(super) fn join(queue: &Arc<ChangeQueue>, probes: bool) -> Result<Self> {
-        let mut started = SHARED.lock();
-        let shared = match &*started {
-            Some(shared) => Arc::clone(shared),
-            None => Arc::clone(started.insert(Shared::start()?)),
-        };
-        if !shared.reader().subscribe(queue) {
-            let cause = format!("{MOST_DOMAINS} domains use userfaultfd already");
-            return Err(Error::new(ErrorKind::Limit, libc::EMFILE, cause).remedy("close some"));
-        }
+        let backoff = Box::new(Mutex::new(Backoff::new()));
         Ok(Self {
-            shared,
+            shared: lifetime::join(queue)?,
             queue: Arc::clone(queue),
             probes,
-            backoff: Box::new(Mutex::new(Backoff::new())),
+            backoff,
         })
     }
 
@@ -155,6 +146,6 @@ impl UffdWatch {
 
 impl Drop for UffdWatch {
     fn drop(&mut self) {
-        self.shared.reader().unsubscribe(&self.queue);
+        lifetime::leave(&self.shared, &self.queue);
     }
 }

@@ -7,6 +7,8 @@
 use std::collections::TryReserveError;
 use std::ops::Range;
 
+use super::descriptors::DescriptorSet;
+
 /// The ranges cost at most a tenth of `vm.max_map_count`.
 const SHARE: usize = 2 * 10;
 /// Inserting moves the rest of the list.
@@ -17,13 +19,16 @@ pub(super) struct Entry {
     pub(super) range: Range<usize>,
     /// None once it has been given up. Its ends may still not merge, so it still counts.
     pub(super) descriptor: Option<u8>,
+    /// A hole was cut beside it. What replaces it may not merge with what has filled the hole.
+    is_fragment: bool,
 }
 
 /// In order of address, and disjoint.
+#[derive(Default)]
 pub(super) struct Ranges {
     entries: Vec<Entry>,
     capacity: usize,
-    /// Where the search for a range that was given up, and is gone, goes on.
+    /// Where the search for a range that was given up, and has no seam left, goes on.
     next_to_check: usize,
 }
 
@@ -60,6 +65,32 @@ impl Ranges {
             .descriptor
     }
 
+    pub(super) fn descriptors_under(&self, range: &Range<usize>) -> DescriptorSet {
+        let numbers = self
+            .overlapping(range)
+            .iter()
+            .filter_map(|entry| entry.descriptor);
+        numbers.fold(0, |set, number| set | 1 << number)
+    }
+
+    pub(super) fn give_up_all(&mut self) {
+        self.entries
+            .iter_mut()
+            .for_each(|entry| entry.descriptor = None);
+    }
+
+    /// As [`Self::remove`], but the last of a watched fragment is given up, and so still counts.
+    pub(super) fn note_unmapped(&mut self, range: &Range<usize>) -> Option<Entry> {
+        let positions = self.positions(range);
+        match &mut self.entries[positions] {
+            [only] if only.is_fragment && only.range == *range && only.descriptor.is_some() => {
+                only.descriptor = None;
+                None
+            }
+            _ => self.remove(range),
+        }
+    }
+
     /// The entries under `range`, if they leave no gap in it.
     pub(super) fn covering(&self, range: &Range<usize>) -> Option<&[Entry]> {
         let entries = self.overlapping(range);
@@ -73,7 +104,7 @@ impl Ranges {
 
     /// Takes `range` out. If that would split an entry and there is no room, the entry is given
     /// up instead, and returned as it was.
-    pub(super) fn remove(&mut self, range: &Range<usize>) -> Option<Entry> {
+    fn remove(&mut self, range: &Range<usize>) -> Option<Entry> {
         let positions = self.positions(range);
         let entries = &self.entries[positions.clone()];
         let (first, last) = (entries.first()?, entries.last()?);
@@ -92,10 +123,11 @@ impl Ranges {
             return Some(was);
         }
         self.entries.drain(positions.clone());
-        for rest in [above, below]
+        for mut rest in [above, below]
             .into_iter()
             .filter(|rest| !rest.range.is_empty())
         {
+            rest.is_fragment |= is_split;
             self.entries.insert(positions.start, rest);
         }
         None
@@ -114,13 +146,14 @@ impl Ranges {
                 self.positions(&above).start,
                 Entry {
                     range: above,
-                    descriptor: None,
+                    ..around
                 },
             );
         }
         let entry = Entry {
             range: range.clone(),
             descriptor: Some(descriptor),
+            is_fragment: false,
         };
         self.entries.insert(self.positions(range).start, entry);
         true
@@ -165,7 +198,7 @@ mod tests {
                 1 => {}
                 _ => {
                     let lost = ranges
-                        .remove(&range)
+                        .note_unmapped(&range)
                         .inspect(|entry| given_up += u32::from(entry.descriptor.is_some()));
                     model[lost.map_or(range, |entry| entry.range)].fill(None);
                 }

@@ -1,109 +1,83 @@
 //! The thread that reads events, and what it keeps up to date.
 //!
-//! Unmapping threads wait for it, so neither it nor any holder of its lock allocates, frees or logs.
+//! Unmapping threads wait for it. So it never allocates, frees or logs, and never waits for a thread
+//! that a signal could stop: a handler, or a garbage collector, may be the one that unmaps.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use nix::errno::Errno;
 
+use super::backlog::Backlog;
 use super::descriptors::{DescriptorSet, Descriptors};
 use super::ranges::{Entry, Ranges};
-use crate::sys::sync::lock_uncounted;
+use super::subscribers::Subscribers;
+use crate::sys::sync::{lock_uncounted, try_lock_uncounted};
+use crate::sys::thread::NoSignals;
 use crate::sys::uffd::{Event, Uffd};
-use crate::watch::queue::{Change, ChangeKind, ChangeQueue};
+use crate::watch::queue::ChangeKind;
 
-pub(super) const MOST_DOMAINS: usize = 1024;
+/// How often the reader, or a thread that waits for it, looks again before it starts to sleep.
+const SPINS: u32 = 200;
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 /// Whenever a range leaves `ranges`, every domain is told. So a region that is cached lies within them.
 pub(super) struct Watching {
     pub(super) ranges: Ranges,
-    queues: Vec<Arc<ChangeQueue>>,
     /// The mapping that is being armed, until an event names it.
     pub(super) arming: Option<Range<usize>>,
 }
 
-impl Watching {
-    pub(super) fn post(&self, range: &Range<usize>, kind: ChangeKind) {
-        for queue in &self.queues {
-            queue.post(Change {
-                range: range.clone(),
-                kind,
-            });
-        }
-    }
-
-    /// Whether no event is on its way for what is listed under `range`, but for one descriptor's.
-    ///
-    /// `munmap` frees an address before it raises its event. A region that was made there meanwhile
-    /// would be taken for changed.
-    pub(super) fn is_quiet_under(
-        &self,
-        range: &Range<usize>,
-        except: Option<u8>,
-        descriptors: &Descriptors,
-    ) -> bool {
-        let numbers = self
-            .ranges
-            .overlapping(range)
-            .iter()
-            .filter_map(|entry| entry.descriptor);
-        let set = numbers
-            .filter(|&number| Some(number) != except)
-            .fold(0, |set, number| set | 1 << number);
-        descriptors.each(set).all(Uffd::is_quiet)
-    }
-
-    /// Takes out addresses whose mapping has gone, and tells every domain.
-    pub(super) fn forget(
-        &mut self,
-        range: &Range<usize>,
-        kind: ChangeKind,
-        descriptors: &Descriptors,
-    ) {
-        self.post(range, kind);
-        self.arming
-            .take_if(|arming| arming.start < range.end && range.start < arming.end);
-        // Each further hole in it could be filled with a mapping that does not merge.
-        if let Some(Entry {
-            range: whole,
-            descriptor: Some(number),
-        }) = self.ranges.remove(range)
-        {
-            self.post(&whole, ChangeKind::Unwatched);
-            for rest in [whole.start..range.start, range.end..whole.end] {
-                let _ = descriptors.get(number).map(|uffd| uffd.unwatch(&rest));
-            }
-        }
-    }
-}
-
 pub(super) struct Reader {
-    /// Locked while events are read.
     watching: Mutex<Watching>,
-    /// The descriptor whose events are being read. Their callers may have returned already.
+    subscribers: Subscribers,
+    /// The descriptors whose events are being read, or are in the backlog. Their callers may have
+    /// returned already.
     reading: AtomicU32,
+    /// How often the backlog has been posted.
+    rounds: AtomicU64,
     unmaps: AtomicU64,
 }
 
+fn pause(attempt: u32) {
+    match attempt.checked_sub(SPINS) {
+        None => std::hint::spin_loop(),
+        Some(sleeps) => std::thread::sleep(LONGEST_SLEEP.min(Duration::from_micros(sleeps.into()))),
+    }
+}
+
 impl Reader {
-    pub(super) fn new(ranges: Ranges) -> Self {
-        let watching = Watching {
-            ranges,
-            queues: Vec::with_capacity(MOST_DOMAINS),
-            arming: None,
-        };
+    pub(super) fn new(subscribers: Subscribers) -> Self {
         Self {
-            watching: Mutex::new(watching),
+            watching: Mutex::new(Watching {
+                ranges: Ranges::default(),
+                arming: None,
+            }),
+            subscribers,
             reading: AtomicU32::new(0),
+            rounds: AtomicU64::new(0),
             unmaps: AtomicU64::new(0),
         }
     }
 
-    /// By then, every event that has been read has been posted.
+    pub(super) fn subscribers(&self) -> &Subscribers {
+        &self.subscribers
+    }
+
+    /// By then, every event that was read before the call has been posted.
     pub(super) fn lock(&self) -> MutexGuard<'_, Watching> {
+        let watching = lock_uncounted(&self.watching);
+        if !self.is_reading(DescriptorSet::MAX) {
+            return watching;
+        }
+        let rounds = self.rounds();
+        drop(watching);
+        (0..)
+            .take_while(|_| self.rounds() == rounds)
+            .for_each(pause);
         lock_uncounted(&self.watching)
     }
 
@@ -112,60 +86,129 @@ impl Reader {
         self.reading.load(SeqCst) & set != 0
     }
 
+    pub(super) fn rounds(&self) -> u64 {
+        self.rounds.load(SeqCst)
+    }
+
     /// How many times watched memory has been unmapped.
     pub(super) fn unmaps(&self) -> u64 {
         self.unmaps.load(Relaxed)
     }
 
-    /// False if there are too many.
-    pub(super) fn subscribe(&self, queue: &Arc<ChangeQueue>) -> bool {
-        let queues = &mut self.lock().queues;
-        (queues.len() < MOST_DOMAINS)
-            .then(|| queues.push(Arc::clone(queue)))
-            .is_some()
+    /// Whether none of these descriptors has an event on its way, or in the backlog.
+    ///
+    /// `munmap` frees an address before it raises its event. A region that was made there meanwhile
+    /// would be taken for changed.
+    pub(super) fn is_quiet(&self, set: DescriptorSet, descriptors: &Descriptors) -> bool {
+        descriptors.each(set).all(Uffd::is_quiet) && !self.is_reading(set)
     }
 
-    pub(super) fn unsubscribe(&self, queue: &Arc<ChangeQueue>) {
-        // The caller's reference outlives the lock, so nothing is freed under it.
-        self.lock()
-            .queues
-            .retain(|other| !Arc::ptr_eq(other, queue));
+    /// Takes addresses out of the list, and tells every domain.
+    pub(super) fn forget(
+        &self,
+        watching: &mut Watching,
+        range: &Range<usize>,
+        kind: ChangeKind,
+        descriptors: &Descriptors,
+    ) {
+        self.unlist(watching, range, kind, descriptors, &NoSignals::new());
     }
 
-    pub(super) fn run(&self, descriptors: &Descriptors) {
-        while let Ok(()) | Err(Errno::EINTR) =
-            descriptors.wait(|number, uffd| self.read(descriptors, number, uffd))
-        {}
-        // The application has closed the descriptors, so no region can be trusted again.
-        self.lock()
-            .forget(&(0..usize::MAX), ChangeKind::Unwatched, descriptors);
+    fn unlist(
+        &self,
+        watching: &mut Watching,
+        range: &Range<usize>,
+        kind: ChangeKind,
+        descriptors: &Descriptors,
+        no_signals: &NoSignals,
+    ) {
+        self.subscribers.post(range, kind, no_signals);
+        watching
+            .arming
+            .take_if(|arming| arming.start < range.end && range.start < arming.end);
+        // Each further hole in it could be filled with a mapping that does not merge.
+        if let Some(Entry {
+            range: whole,
+            descriptor: Some(number),
+            ..
+        }) = watching.ranges.note_unmapped(range)
+        {
+            self.subscribers
+                .post(&whole, ChangeKind::Unwatched, no_signals);
+            for rest in [whole.start..range.start, range.end..whole.end] {
+                let _ = descriptors.get(number).map(|uffd| uffd.unwatch(&rest));
+            }
+        }
     }
 
-    fn read(&self, descriptors: &Descriptors, number: u8, uffd: &Uffd) {
-        let mut watching = self.lock();
-        self.reading.store(1 << number, SeqCst);
-        watching.queues.iter().for_each(|queue| queue.expect(true));
-        let _ = uffd.read(|event| match event {
-            Event::Discarded(range) => watching.post(&range, ChangeKind::Uffd),
+    /// Returns once [`Descriptors::interrupt`] is called, or the application closes the descriptors.
+    pub(super) fn run(&self, descriptors: &Descriptors, backlog: &mut Backlog) {
+        let (no_signals, mut attempts) = (&NoSignals::new(), 0);
+        loop {
+            let ready = match descriptors.ready(!self.is_reading(DescriptorSet::MAX)) {
+                Ok(ready) => ready,
+                Err(Errno::EINTR) => continue,
+                Err(_) => break,
+            };
+            let watching = try_lock_uncounted(&self.watching);
+            self.reading.fetch_or(ready, SeqCst);
+            self.subscribers.expect(true, no_signals);
+            descriptors.read(ready, |number, event| backlog.push(number, event));
+            if let Some(mut watching) = watching.or_else(|| try_lock_uncounted(&self.watching)) {
+                for (number, event) in backlog.drain() {
+                    self.apply(&mut watching, number, event, descriptors, no_signals);
+                }
+                self.end_round(no_signals);
+                attempts = 0;
+            } else if ready == 0 {
+                // Each attempt is a system call, and so counts for many spins.
+                attempts += SPINS / 8;
+                pause(attempts.min(100 * SPINS));
+            }
+        }
+        let mut watching = lock_uncounted(&self.watching);
+        watching.ranges.give_up_all();
+        self.subscribers
+            .post(&(0..usize::MAX), ChangeKind::Unwatched, no_signals);
+        self.end_round(no_signals);
+    }
+
+    fn end_round(&self, no_signals: &NoSignals) {
+        self.subscribers.expect(false, no_signals);
+        self.reading.store(0, SeqCst);
+        self.rounds.fetch_add(1, SeqCst);
+    }
+
+    fn apply(
+        &self,
+        watching: &mut Watching,
+        number: u8,
+        event: Event,
+        descriptors: &Descriptors,
+        no_signals: &NoSignals,
+    ) {
+        let post = |range| self.subscribers.post(range, ChangeKind::Uffd, no_signals);
+        match &event {
+            Event::Discarded(range) => post(range),
             Event::Unmapped(range) => {
                 self.unmaps.fetch_add(1, Relaxed);
-                watching.forget(&range, ChangeKind::Uffd, descriptors);
+                self.unlist(watching, range, ChangeKind::Uffd, descriptors, no_signals);
             }
             // An event of its own follows if the source is unmapped.
             Event::Moved { from, to } => {
-                watching.post(&from, ChangeKind::Uffd);
+                post(from);
                 // If the last mapping there has an event on its way, that will clear the list.
-                if watching.is_quiet_under(&to, Some(number), descriptors) {
-                    watching.forget(&to, ChangeKind::Uffd, descriptors);
-                    if watching.ranges.descriptor_at(from.start) == Some(number) && !to.is_empty() {
-                        watching.ranges.set(&to, number);
-                    }
-                } else {
-                    watching.post(&to, ChangeKind::Uffd);
+                if !self.is_quiet(
+                    watching.ranges.descriptors_under(to) & !(1 << number),
+                    descriptors,
+                ) {
+                    return post(to);
+                }
+                self.unlist(watching, to, ChangeKind::Uffd, descriptors, no_signals);
+                if watching.ranges.descriptor_at(from.start) == Some(number) && !to.is_empty() {
+                    watching.ranges.set(to, number);
                 }
             }
-        });
-        watching.queues.iter().for_each(|queue| queue.expect(false));
-        self.reading.store(0, SeqCst);
+        }
     }
 }

@@ -1,31 +1,31 @@
 //! The part of the watch that a process's domains share, since a mapping has one userfaultfd.
-//!
-//! The descriptors and their reader last as long as the process: a forked child may keep them
-//! open, and with no reader the parent's `munmap` would hang.
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
 use memmap2::MmapMut;
 use nix::errno::Errno;
+use nix::sys::eventfd::EventFd;
 
-use super::descriptors::{Descriptors, FOR_FILES};
+use super::backlog::Backlog;
+use super::descriptors::{DescriptorSet, Descriptors, FOR_FILES};
 use super::pages::{Layout, WatchedPages};
-use super::ranges::Ranges;
-use super::reader::Reader;
+use super::reader::{Reader, Watching};
+use super::subscribers::Subscribers;
 use super::survey::{Candidate, Refusals, Survey};
 use crate::error::errno_of;
+use crate::sys::maps::{Mapping, Maps};
 use crate::sys::page::page_size;
 use crate::sys::sync::lock;
-use crate::sys::thread::Thread;
 use crate::sys::uffd::{Probe, Uffd};
-use crate::sys::{heap, maps};
+use crate::sys::{bounds, heap};
 use crate::watch::check::Verdict;
 use crate::watch::queue::ChangeKind;
 use crate::{Error, ErrorKind, Result};
 
-const READER_STACK: usize = 128 << 10;
+/// How often the mappings are read, while other threads move them, to disarm them all.
+const DISARMING_ATTEMPTS: usize = 8;
 /// How often a mapping is armed again when another thread changes it meanwhile.
 const ARMING_ATTEMPTS: usize = 3;
 
@@ -39,7 +39,7 @@ pub(super) struct Shared {
     arming: Mutex<Refusals>,
 }
 
-fn unavailable(error: impl Into<io::Error>, cause: &str) -> Error {
+pub(super) fn unavailable(error: impl Into<io::Error>, cause: &str) -> Error {
     Error::new(ErrorKind::Unavailable, errno_of(&error.into()), cause)
 }
 
@@ -48,7 +48,7 @@ fn is_under_valgrind() -> bool {
 }
 
 impl Shared {
-    pub(super) fn start() -> Result<Arc<Self>> {
+    pub(super) fn new() -> Result<Self> {
         if is_under_valgrind() {
             let cause = "valgrind runs one thread at a time, so an unmap could wait for ever";
             return Err(unavailable(Errno::EOPNOTSUPP, cause).remedy("use another watch"));
@@ -70,23 +70,48 @@ impl Shared {
             )
             .remedy("use a kernel with userfaultfd write-protect support, or load the module")
         })?;
-        let ranges = Ranges::new(maps::most_mappings()).map_err(|_| Error::out_of_memory())?;
-        let shared = Arc::new(Self {
+        Ok(Self {
             descriptors,
-            reader: Reader::new(ranges),
+            reader: Reader::new(Subscribers::new().map_err(|_| Error::out_of_memory())?),
             survey,
             can_scan,
             arming: Mutex::default(),
-        });
-        let own = Arc::clone(&shared);
-        Thread::spawn(
-            c"pinfold-uffd",
-            READER_STACK,
-            || (),
-            move |()| own.reader.run(&own.descriptors),
-        )
-        .map_err(|error| unavailable(error, "cannot start the userfaultfd reader"))?;
-        Ok(shared)
+        })
+    }
+
+    /// The reader's thread.
+    pub(super) fn read_events(&self, backlog: &mut Backlog) {
+        self.reader.run(&self.descriptors, backlog);
+    }
+
+    /// Ends [`Self::read_events`], if the result is kept until then.
+    pub(super) fn interrupt(&self) -> nix::Result<EventFd> {
+        self.descriptors.interrupt()
+    }
+
+    /// Says whether nothing is watched any more. The list would not do: a mapping can grow, with no event.
+    pub(super) fn disarm_all(&self) -> bool {
+        let descriptors = &self.descriptors;
+        let disarm = |mapping: &Mapping| {
+            let range = &mapping.range;
+            let is_data = || self.reader.lock().ranges.descriptors_under(range) >> FOR_FILES != 0;
+            // Watching it again tells ours from those of other userfaultfds.
+            if (mapping.is_private_anonymous() || is_data())
+                && descriptors.is_watched(range)
+                && let Some(uffd) = descriptors
+                    .watch(range, 0)
+                    .ok()
+                    .and_then(|number| descriptors.get(number))
+            {
+                let _ = uffd.unwatch(range);
+            }
+        };
+        (0..DISARMING_ATTEMPTS).any(|_| {
+            let rounds = self.reader.rounds();
+            Maps::read_up_to(usize::MAX, disarm).is_ok()
+                && self.reader.is_quiet(DescriptorSet::MAX, descriptors)
+                && self.reader.rounds() == rounds
+        })
     }
 
     pub(super) fn reader(&self) -> &Reader {
@@ -181,17 +206,20 @@ impl Shared {
 
     fn check_room(&self, pages: &Range<usize>) -> Option<()> {
         let mut watching = self.reader.lock();
-        if watching.ranges.has_room() || watching.ranges.descriptor_at(pages.start).is_some() {
+        let first = pages.start..pages.start + 1;
+        if watching.ranges.has_room() || !watching.ranges.overlapping(&first).is_empty() {
             return Some(());
         }
         let given_up = watching.ranges.next_given_up()?;
         drop(watching);
-        if !is_mapped(given_up.start) && !is_mapped(given_up.end - page_size()) {
-            self.reader
-                .lock()
-                .forget(&given_up, ChangeKind::Unwatched, &self.descriptors);
+        if !bounds::is_seam(given_up.start) && !bounds::is_seam(given_up.end) {
+            self.forget(&mut self.reader.lock(), &given_up, ChangeKind::Unwatched);
         }
         self.reader.lock().ranges.has_room().then_some(())
+    }
+
+    fn forget(&self, watching: &mut Watching, range: &Range<usize>, kind: ChangeKind) {
+        self.reader.forget(watching, range, kind, &self.descriptors);
     }
 
     /// False if another thread changed the mapping meanwhile. None if it cannot be watched.
@@ -209,9 +237,8 @@ impl Shared {
             |own: &Range<usize>| own.start..reservation.as_ref().map_or(own.end, |rest| rest.end);
 
         let mut watching = self.reader.lock();
-        watching
-            .is_quiet_under(&own, None, descriptors)
-            .then_some(())?;
+        let listed = watching.ranges.descriptors_under(&own);
+        self.reader.is_quiet(listed, descriptors).then_some(())?;
         watching.arming = Some(with_reservation(&own));
         let before = watching
             .ranges
@@ -223,7 +250,7 @@ impl Shared {
         if before.is_some() && !descriptors.is_watched(&(pages.start..pages.start + page)) {
             // Its regions would pass their probes again.
             let mut watching = self.reader.lock();
-            watching.forget(&own, ChangeKind::Uffd, descriptors);
+            self.forget(&mut watching, &own, ChangeKind::Uffd);
             watching.arming = Some(with_reservation(&own));
         } else if before.is_some() {
             return self.record(&own, &own, descriptors.watch(&own, before?).ok()?);
@@ -280,11 +307,6 @@ impl Shared {
         }
         Some(true)
     }
-}
-
-fn is_mapped(page: usize) -> bool {
-    // SAFETY: it writes one byte, for the one page.
-    unsafe { libc::mincore(page as _, page_size(), &mut 0) == 0 }
 }
 
 /// The probes rest on which errors a kernel gives, so see that this one gives them. Says whether
