@@ -25,6 +25,11 @@ const ADDRESS_MASK: u64 = (1 << ADDRESS_BITS) - 1;
 /// A lock-free reader gives up on a chain here, in case regions keep moving under it.
 const LONGEST_RACY_WALK: usize = 4096;
 
+/// Addresses are also cut into cells of 8 MiB, so that a search can skip those with no region.
+const CELL_BITS: u32 = 23;
+/// Cells that are this many apart share a count.
+const CELLS: usize = 4096;
+
 type Link = AtomicPtr<Region>;
 
 /// A table that only grows. Its mask is published last, so it never exceeds the table.
@@ -64,6 +69,8 @@ pub(super) struct Tables {
     all: Vec<(Table<AtomicU64>, Table<Link>)>,
     buckets: usize,
     regions_at: [u32; usize::BITS as usize],
+    /// How many regions start in each cell.
+    regions_in: Vec<u32>,
     len: usize,
 }
 
@@ -94,8 +101,11 @@ impl Index {
             all: Vec::new(),
             buckets: 0,
             regions_at: [0; _],
+            regions_in: Vec::new(),
             len: 0,
         };
+        tables.regions_in.try_reserve_exact(CELLS)?;
+        tables.regions_in.resize(CELLS, 0);
         index.resize(&mut tables, FIRST_BUCKETS)?;
         Ok((index, tables))
     }
@@ -165,17 +175,49 @@ impl Index {
         unit_of(range.start, level).saturating_sub(1)..unit_of(range.end - 1, level) + 1
     }
 
-    /// How many buckets [`Self::overlapping`] would read.
-    pub(super) fn buckets_under(&self, range: &Range<usize>) -> usize {
-        self.levels_for(0)
-            .map(|level| Self::units(range, level).len())
-            .sum()
+    /// The units in which a region of this level that overlaps `range` may start, one run for
+    /// each cell. The run of a cell in which no region starts is empty.
+    fn runs(
+        tables: &Tables,
+        range: &Range<usize>,
+        level: u32,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> {
+        let (units, shift) = (
+            Self::units(range, level),
+            CELL_BITS.saturating_sub(level + 1),
+        );
+        (units.start >> shift..((units.end - 1) >> shift) + 1).map(move |cell| {
+            match shift == 0 || tables.regions_in[cell % CELLS] > 0 {
+                true => units.start.max(cell << shift)..units.end.min((cell + 1) << shift),
+                false => 0..0,
+            }
+        })
+    }
+
+    /// Whether [`Self::overlapping`] would take at most this many steps.
+    pub(super) fn is_searched_within(
+        &self,
+        tables: &Tables,
+        range: &Range<usize>,
+        most: usize,
+    ) -> bool {
+        let left = self.levels_for(0).try_fold(most, |left, level| {
+            let mut runs = Self::runs(tables, range, level);
+            let left = left.checked_sub(runs.len())?;
+            runs.try_fold(left, |left, run| left.checked_sub(run.len()))
+        });
+        left.is_some()
     }
 
     /// Visits, once each, the regions that overlap `range`, which is not empty.
-    pub(super) fn overlapping(&self, range: &Range<usize>, mut visit: impl FnMut(&Region)) {
+    pub(super) fn overlapping(
+        &self,
+        tables: &Tables,
+        range: &Range<usize>,
+        mut visit: impl FnMut(&Region),
+    ) {
         for level in self.levels_for(0) {
-            for unit in Self::units(range, level) {
+            for unit in Self::runs(tables, range, level).flatten() {
                 for region in self.chain(self.bucket(level, unit)) {
                     let own = region.range();
                     if overlap(&own, range)
@@ -254,6 +296,8 @@ impl Index {
     }
 
     fn count(&self, tables: &mut Tables, region: &Region, change: i32) {
+        let in_cell = &mut tables.regions_in[(region.range().start >> CELL_BITS) % CELLS];
+        *in_cell = in_cell.wrapping_add_signed(change);
         let level = level_of(region.range().len());
         let regions = &mut tables.regions_at[level as usize];
         let was_empty = *regions == 0;

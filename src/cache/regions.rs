@@ -377,8 +377,8 @@ impl<T> Regions<T> {
         range: &Range<usize>,
         mut visit: impl FnMut(RegionId),
     ) {
-        if index.buckets_under(range) <= self.ids().len() {
-            return index.overlapping(range, |region| visit(region.id()));
+        if index.is_searched_within(&self.tables, range, self.ids().len()) {
+            return index.overlapping(&self.tables, range, |region| visit(region.id()));
         }
         let is_wanted = |&id: &RegionId| {
             self.slab[id].listing == Listing::Index && overlap(&self.range(id), range)

@@ -156,7 +156,10 @@ impl Domain {
     /// One counter by name: a field of [`Stats`], or such as `nic0.registrations`.
     pub(crate) fn stat(&self, name: &str) -> Result<u64> {
         self.check_usable()?;
-        let stats = self.stats();
+        let stats = match name.trim().eq_ignore_ascii_case("leases") {
+            true => self.stats(),
+            false => Stats::without_leases(self.store(), self.store().cache().lock()),
+        };
         // The usual case allocates nothing, so that it works when memory has run out.
         if let Some((_, value)) = stats.iter().find(|&(known, _)| known == name) {
             return Ok(value);

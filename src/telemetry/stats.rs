@@ -53,6 +53,14 @@ stats! {
 
 impl Stats {
     pub(crate) fn of(store: &Store, mut cache: Locked<'_>) -> Self {
+        Self {
+            leases: cache.leases() as u64,
+            ..Self::without_leases(store, cache)
+        }
+    }
+
+    /// Counting leases reads each of them. The rest takes the same time however many there are.
+    pub(crate) fn without_leases(store: &Store, cache: Locked<'_>) -> Self {
         let counters = store.counters();
         Self {
             hits: cache.hits(),
@@ -65,7 +73,7 @@ impl Stats {
             regions: counters.regions.load(Relaxed),
             pinned_bytes: counters.pinned_bytes.load(Relaxed),
             registered_bytes: counters.registered_bytes.load(Relaxed),
-            leases: cache.leases() as u64,
+            leases: 0,
             max_bytes: cache.limits().bytes.min(cache.limits().charged),
             max_regions: cache.limits().regions,
         }

@@ -43,6 +43,15 @@ impl Ranges {
         })
     }
 
+    /// Whether the mapping at `addr` may be watched. One that is listed may take the last of the room.
+    pub(super) fn has_room_at(&self, addr: usize) -> bool {
+        self.has_room() || self.can_set() && !self.overlapping(&(addr..addr + 1)).is_empty()
+    }
+
+    fn can_set(&self) -> bool {
+        self.entries.len() + 2 <= self.capacity
+    }
+
     /// Whether a new mapping may be watched. The rest of the capacity is for holes in old ones.
     pub(super) fn has_room(&self) -> bool {
         self.entries.len() < self.capacity - self.capacity / 8
@@ -135,7 +144,7 @@ impl Ranges {
 
     /// Records one mapping, in place of whatever was there. False if there is no room.
     pub(super) fn set(&mut self, range: &Range<usize>, descriptor: u8) -> bool {
-        if self.entries.len() + 2 > self.capacity {
+        if !self.can_set() {
             return false;
         }
         if let Some(around) = self.remove(range) {

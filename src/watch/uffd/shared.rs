@@ -191,6 +191,10 @@ impl Shared {
         let mut refusals = lock(&self.arming);
         let mut rest = pages.clone();
         while !rest.is_empty() {
+            if let Some(end) = self.end_of_watched(&rest) {
+                rest.start = end;
+                continue;
+            }
             let mut attempts = 0..ARMING_ATTEMPTS;
             rest.start = loop {
                 attempts.next()?;
@@ -204,10 +208,26 @@ impl Shared {
         Some(())
     }
 
+    /// Where the listed mapping ends in which these pages begin, if it is still watched and they go on.
+    fn end_of_watched(&self, pages: &Range<usize>) -> Option<usize> {
+        let first = self
+            .reader
+            .lock()
+            .ranges
+            .overlapping(pages)
+            .first()?
+            .clone();
+        let is_listed = first.descriptor.is_some() && first.range.start <= pages.start;
+        let end = Some(first.range.end).filter(|&end| is_listed && end < pages.end)?;
+        // If the mapping has grown, the rest is surveyed as a whole and replaces the entry.
+        self.descriptors
+            .is_watched(&(pages.start..end))
+            .then_some(end)
+    }
+
     fn check_room(&self, pages: &Range<usize>) -> Option<()> {
         let mut watching = self.reader.lock();
-        let first = pages.start..pages.start + 1;
-        if watching.ranges.has_room() || !watching.ranges.overlapping(&first).is_empty() {
+        if watching.ranges.has_room_at(pages.start) {
             return Some(());
         }
         let given_up = watching.ranges.next_given_up()?;

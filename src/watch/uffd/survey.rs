@@ -12,6 +12,11 @@ use crate::sys::maps::{Mapping, Maps};
 use crate::sys::pagemap::{Page, Pagemap};
 use crate::sys::{bounds, heap};
 
+/// glibc grows its main heap by a little more than it needs.
+const HEAP_STEP: usize = 256 << 10;
+/// How many mappings may lie between a program's code and its data, and one more.
+const MOST_SEGMENTS: usize = 6;
+
 /// A whole mapping that can be watched. Watching a part would split it, and `mremap` would fail.
 pub(super) struct Candidate {
     pub(super) range: Range<usize>,
@@ -101,17 +106,34 @@ impl Survey {
         if mapping.is_private_anonymous() {
             return Some(Candidate::anonymous(mapping.range));
         }
-        // A program's data runs on into its zeroed part, or follows its read-only part.
-        let follows_same_file = || {
-            let below = self.maps.query(mapping.range.start.wrapping_sub(1));
-            matches!(below, Ok(Some(below)) if below.file == mapping.file)
-        };
-        let is_likely = is_private_data(&mapping)
-            && !refusals
-                .at(pages.start)
-                .any(|refusal| refusal.range == mapping.range)
-            && (pages.end > mapping.range.end || follows_same_file());
-        is_likely.then(|| self.program_data(&mapping.range, refusals))?
+        if !is_private_data(&mapping) {
+            return None;
+        }
+        // A program's data follows its code and its read-only data, and may run on into its zeroed part.
+        let (mut start, mut is_likely) = (mapping.range.start, pages.end > mapping.range.end);
+        for _ in 0..MOST_SEGMENTS {
+            match self.maps.query(start.wrapping_sub(1)).ok()? {
+                Some(below) if below.file != mapping.file || below.writable && !is_likely => {
+                    return None;
+                }
+                Some(below) if below.executable => {
+                    return Some(Candidate {
+                        range: mapping.range,
+                        is_program_data: true,
+                    });
+                }
+                Some(below) => (start, is_likely) = (below.range.start, true),
+                // Segments may have gaps between them, and only the text shows what lies below one.
+                None => {
+                    let is_refused = refusals
+                        .at(pages.start)
+                        .any(|refusal| refusal.range == mapping.range);
+                    return (is_likely && !is_refused)
+                        .then(|| self.program_data(&mapping.range, refusals))?;
+                }
+            }
+        }
+        None
     }
 
     fn candidate_by_probing(
@@ -133,7 +155,7 @@ impl Survey {
                 return None;
             }
         }
-        let range = match bounds::of_mapping(pages) {
+        let range = match bounds::of_mapping(&likely_mapping(pages)) {
             // Huge pages.
             Err(Errno::EINVAL) => return None,
             Err(_) => {
@@ -186,6 +208,15 @@ impl Survey {
             Err(_) => bounds::of_mapping(rest) == Ok(Some(rest.clone())),
         })
     }
+}
+
+/// These pages, or with them the rest of the main heap if they lie near its end.
+fn likely_mapping(pages: &Range<usize>) -> Range<usize> {
+    let end = heap::program_break();
+    let is_near = end
+        .checked_sub(pages.end)
+        .is_some_and(|rest| rest <= HEAP_STEP);
+    pages.start..if is_near { end } else { pages.end }
 }
 
 fn is_private_data(mapping: &Mapping) -> bool {
