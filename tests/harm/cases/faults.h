@@ -4,24 +4,14 @@
 static const struct {
 	const char *name, *watches;
 } faults[] = {
-	{ "a_signal_handler_frees_memory", "uffd" },
-	{ "memory_is_freed_while_the_world_is_stopped", "uffd" },
-	{ "the_process_ends_with_its_last_thread", "uffd" },
-	{ "descriptors_are_closed_while_a_child_lives", "uffd" },
-	{ "pools_are_recycled_page_by_page", "uffd" },
-	{ "several_domains_leave_half_of_the_limit", "uffd module" },
 	{ "ranks_of_one_user_share_the_limit", "uffd module" },
+	{ "ranks_that_a_launcher_counts_share_the_limit", "uffd module" },
 	{ "mlockall_after_opening_locks_little_too", "uffd module manual none" },
 	{ "mremap_after_mprotect_and_back", "uffd" },
 	{ "mremap_after_a_hole_is_refilled", "uffd" },
 	{ "mremap_of_a_mapping_that_was_extended", "uffd" },
-	{ "the_heap_is_full_while_leasing", "uffd manual none" },
-	{ "the_heap_is_full_while_opening", "uffd manual" },
-	{ "the_heap_is_full_in_spaces", "manual" },
-	{ "the_heap_is_full_in_descriptors", "manual" },
 	{ "buffers_on_huge_pages_are_shrunk_to_their_headers", "uffd module" },
 	{ "the_program_can_still_make_verbs_objects", "uffd module" },
 	{ "the_opener_polls_in_real_time_on_its_own_cpu", "uffd" },
 	{ "huge_pages_can_be_mapped_again_from_a_full_pool", "module" },
-	{ "a_long_range_costs_nothing_for_regions_elsewhere", "manual" },
 };

@@ -71,7 +71,7 @@ CASE(several_domains_leave_half_of_the_limit, "uffd module none")
 }
 
 /* Each rank streams in turn, and then stays. */
-CASE(ranks_of_one_user_share_the_limit, "uffd module none")
+static void stream_on_four_ranks(void)
 {
 	if (!linux_at_least(6, 4))
 		skip("this kernel's io_uring unpins late, with no cache too");
@@ -82,6 +82,17 @@ CASE(ranks_of_one_user_share_the_limit, "uffd module none")
 			stay();
 		}
 	}
+}
+
+CASE(ranks_of_one_user_share_the_limit, "uffd module none")
+{
+	stream_on_four_ranks();
+}
+
+CASE(ranks_that_a_launcher_counts_share_the_limit, "uffd module none")
+{
+	setenv("OMPI_COMM_WORLD_LOCAL_SIZE", "4", 1);
+	stream_on_four_ranks();
 }
 
 /* A persistent request on the header of each buffer that was once sent whole. */

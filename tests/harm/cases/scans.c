@@ -73,7 +73,7 @@ static void evict(long count)
 static void invalidate_a_gigabyte_elsewhere(long count)
 {
 	for (long i = 0; i < count / 30; i++)
-		OK(pinfold_invalidate(domain, page(count), 1024 * MIB));
+		OK(pinfold_invalidate(domain, page(count) + 32 * MIB, 1024 * MIB));
 }
 
 /* Starts this case again under callgrind, which writes each count to a file named after it. */
