@@ -69,6 +69,16 @@ enum bound { ANY_COST, ANY_RATE, AT_LEAST, AT_MOST };
 void row(const char *work, const char *unit, double ours, const char *against, double theirs,
 	 enum bound bound, double target);
 
+/* steps.c: a loop that is opened and run in a traced child. */
+struct traced {
+	void *(*open)(const char *settings);
+	void (*run)(void *state, size_t laps);
+	const char *settings;
+};
+struct traced traced_hit(const char *settings);
+/* `resume` is PTRACE_SINGLESTEP or PTRACE_SYSCALL. */
+double stops_per_lap(struct traced traced, int resume);
+
 /* The scenarios. Each runs in a process of its own, since UCX patches libc for good. */
 void time_hits(void);
 void time_threads(void);
@@ -81,5 +91,6 @@ void time_munmap(void);
 void weigh_regions(void);
 void count_steps(const char *settings);
 void replay(void);
+void weigh_preload(void);
 
 #endif

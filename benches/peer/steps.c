@@ -8,20 +8,19 @@
 
 #define HITS 100
 
-static long stops_during(const char *settings, size_t hits, int resume)
+static long stops_during(struct traced traced, size_t hits, int resume)
 {
 	pid_t child = fork();
 	long stops = 0;
 	int status;
 
 	if (child == 0) {
-		struct cache *cache = cache_open(settings, UNLIMITED, UNLIMITED);
-		struct request *buffer = lay_out(1, 64 * KIB);
+		void *state = traced.open(traced.settings);
 
-		cache_run(cache, buffer, 1, 2);
+		traced.run(state, 2);
 		MUST(ptrace(PTRACE_TRACEME, 0, 0, 0) == 0);
 		raise(SIGSTOP);
-		cache_run(cache, buffer, 1, hits);
+		traced.run(state, hits);
 		raise(SIGSTOP);
 		_exit(0);
 	}
@@ -35,25 +34,45 @@ static long stops_during(const char *settings, size_t hits, int resume)
 	return stops;
 }
 
-static double per_hit(const char *settings, int resume)
+double stops_per_lap(struct traced traced, int resume)
 {
-	long more = stops_during(settings, 2 * HITS, resume) - stops_during(settings, HITS, resume);
+	long more = stops_during(traced, 2 * HITS, resume) - stops_during(traced, HITS, resume);
 
 	return (double)more / HITS;
+}
+
+static struct request *buffer;
+
+static void *open_cache(const char *settings)
+{
+	struct cache *cache = cache_open(settings, UNLIMITED, UNLIMITED);
+
+	buffer = lay_out(1, 64 * KIB);
+	return cache;
+}
+
+static void run_hits(void *cache, size_t laps)
+{
+	cache_run(cache, buffer, 1, laps);
+}
+
+struct traced traced_hit(const char *settings)
+{
+	return (struct traced){ open_cache, run_hits, settings };
 }
 
 /* `settings` name the watch to compare with `manual`; NULL is UCX. The counts include the loop. */
 void count_steps(const char *settings)
 {
-	double manual = per_hit("watch=manual", PTRACE_SINGLESTEP);
-	double other = per_hit(settings, PTRACE_SINGLESTEP);
+	double manual = stops_per_lap(traced_hit("watch=manual"), PTRACE_SINGLESTEP);
+	double other = stops_per_lap(traced_hit(settings), PTRACE_SINGLESTEP);
 
 	if (!settings) {
 		row("hit, counted", "instructions", manual, "UCX", other, ANY_COST, 0);
 		return;
 	}
 	/* A traced system call stops twice. */
-	double calls = per_hit(settings, PTRACE_SYSCALL) / 2;
+	double calls = stops_per_lap(traced_hit(settings), PTRACE_SYSCALL) / 2;
 
 	printf("| hit with `%s`, counted | %.0f instructions, %.0f system calls | `manual`: %.0f | %+.0f | ≤ +20, and none | %s |\n",
 	       settings, other, calls, manual, other - manual,

@@ -25,7 +25,18 @@ static THREADS_INSIDE: AtomicUsize = AtomicUsize::new(0);
 /// Whether pinfold or libibverbs is the caller: libibverbs calls `ibv_reg_mr_iova2` by its name.
 #[inline(always)]
 pub(crate) fn is_nested() -> bool {
-    THREADS_INSIDE.load(Relaxed) != 0 && INSIDE.get()
+    // If it were inlined, the compiler would look up the thread-local ahead of the count.
+    #[cold]
+    #[inline(never)]
+    extern "C" fn is_inside() -> bool {
+        INSIDE.get()
+    }
+    THREADS_INSIDE.load(Relaxed) != 0 && is_inside()
+}
+
+/// For a forked child, which has only the thread that forked.
+pub(crate) fn forget_other_threads() {
+    THREADS_INSIDE.store(INSIDE.get().into(), Relaxed);
 }
 
 /// Runs `work` with cancellation off, since a cancelled thread cannot unwind through Rust.
@@ -33,14 +44,14 @@ pub(crate) fn is_nested() -> bool {
 /// A failure or a panic sets `errno`, and success leaves it as it was.
 pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
     let (errno, was_inside, mut cancellation) = (Errno::last_raw(), INSIDE.replace(true), 0);
-    THREADS_INSIDE.fetch_add(1, Relaxed);
+    THREADS_INSIDE.fetch_add((!was_inside).into(), Relaxed);
     // SAFETY: the state is valid, and so is the place for the old one.
     unsafe { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancellation) };
     let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Errno::EIO));
     // SAFETY: as above.
     unsafe { pthread_setcancelstate(cancellation, &mut cancellation) };
     INSIDE.set(was_inside);
-    THREADS_INSIDE.fetch_sub(1, Relaxed);
+    THREADS_INSIDE.fetch_sub((!was_inside).into(), Relaxed);
     Errno::set_raw(outcome.as_ref().map_or_else(|&e| e as c_int, |_| errno));
     outcome
 }

@@ -30,7 +30,6 @@ fn in_dmabuf(pd: *mut ibv_pd, offset: u64, len: usize, flags: c_uint) -> Request
     }
 }
 
-/// pinfold never calls this one by name, so it need not ask whether it is nested.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr(
     pd: *mut ibv_pd,
@@ -38,27 +37,12 @@ unsafe extern "C" fn ibv_reg_mr(
     len: usize,
     flags: c_uint,
 ) -> *mut ibv_mr {
-    #[cold]
-    unsafe extern "C" fn miss(
-        pd: *mut ibv_pd,
-        addr: *mut c_void,
-        len: usize,
-        flags: c_uint,
-    ) -> *mut ibv_mr {
-        let iova = addr.addr() as u64;
-        // SAFETY: the caller's promise.
-        unsafe {
-            serve_or_pass(
-                mapped(pd, addr, len, flags),
-                Memory::Mapped { iova },
-                |verbs| verbs.ibv_reg_mr(pd, addr, len, flags),
-            )
-        }
-    }
     // SAFETY: the caller's promise.
-    unsafe { hit(pd, addr, len, flags).unwrap_or_else(|| miss(pd, addr, len, flags)) }
+    unsafe { ibv_reg_mr_iova2(pd, addr, len, addr.addr() as u64, flags) }
 }
 
+/// As the only caller of [`hit`], it gets all of pinfold's hit inlined.
+#[inline(never)]
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_reg_mr_iova2(
     pd: *mut ibv_pd,
@@ -75,13 +59,16 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
         iova: u64,
         flags: c_uint,
     ) -> *mut ibv_mr {
+        let request = mapped(pd, addr, len, flags);
         // SAFETY: the caller's promise.
         unsafe {
-            serve_or_pass(
-                mapped(pd, addr, len, flags),
-                Memory::Mapped { iova },
-                |verbs| verbs.ibv_reg_mr_iova2(pd, addr, len, iova, flags),
-            )
+            serve_or_pass(request, Memory::Mapped { iova }, |verbs| {
+                match verbs.ibv_reg_mr_iova2(pd, addr, len, iova, flags) {
+                    // libibverbs is older than that function.
+                    Err(_) if iova == addr.addr() as u64 => verbs.ibv_reg_mr(pd, addr, len, flags),
+                    outcome => outcome,
+                }
+            })
         }
     }
     // SAFETY: the caller's promise.

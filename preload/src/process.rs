@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr};
 use nix::errno::Errno;
 
 use crate::cache::Cache;
+use crate::call::forget_other_threads;
 use crate::dmabuf::DmaBufs;
 use crate::heap::try_box;
 use crate::pds::Pds;
@@ -75,10 +76,11 @@ impl Process {
 fn forget_at_fork() {
     extern "C" fn in_child() {
         PROCESS.store(ptr::null_mut(), Release);
+        forget_other_threads();
     }
     static IS_HOOKED: AtomicBool = AtomicBool::new(false);
     if !IS_HOOKED.swap(true, Relaxed) {
-        // SAFETY: the handler only stores a word, and this library is never unloaded.
+        // SAFETY: the handler only stores words, and this library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
 }

@@ -42,8 +42,9 @@ pub(crate) unsafe fn hit(
     flags: c_uint,
 ) -> Option<*mut ibv_mr> {
     let process = Process::existing()?;
+    let nic = process.pds.nic(pd)?;
+    let access = cache::access(flags)?;
     let cache = process.cache().filter(|cache| !cache.revokes(flags))?;
-    let (nic, access) = (process.pds.nic(pd)?, cache::access(flags)?);
     if len == 0 {
         return None;
     }

@@ -16,26 +16,24 @@ same_as_plain() {
 	[ "$(total regions)" = 0 ] || show_and_fail "$1 left regions"
 }
 
-plain_verbs() {
-	for test in errors dlvsym close-early fork room-in-memlock; do
-		for keys in revoked cached; do same_as_plain $test $keys "$STACKS/verbs-test"; done
-	done
-	for test in reach relaxed other-iova threads; do same_as_plain $test revoked "$STACKS/verbs-test"; done
-	for keys in revoked cached; do
-		same_as_plain remapped $keys "$STACKS/host" "$STACKS/plug-in.so"
-		[ "$(total registrations)" = 5 ] || show_and_fail "the plug-in's buffers were not cached"
-	done
-	VERBS_TEST=cancelled "$BIN/pinfold" run "$STACKS/verbs-test"
-	echo "$watch: plain verbs: passed at $SECONDS s"
-}
-each_watch plain_verbs
-
 # Each kernel takes one stack and one watch.
 stack=ucx watch=module
 if [ "$VM_KERNEL" = 6.1 ]; then
 	stack=libfabric watch=uffd
 	unload_module
 fi
+
+for test in errors dlvsym close-early fork room-in-memlock; do
+	for keys in revoked cached; do same_as_plain $test $keys "$STACKS/verbs-test"; done
+done
+for test in reach relaxed other-iova threads; do same_as_plain $test revoked "$STACKS/verbs-test"; done
+for keys in revoked cached; do
+	same_as_plain remapped $keys "$STACKS/host" "$STACKS/plug-in.so"
+	[ "$(total registrations)" = 5 ] || show_and_fail "the plug-in's buffers were not cached"
+done
+VERBS_TEST=cancelled "$BIN/pinfold" run "$STACKS/verbs-test"
+"$BIN/pinfold" run --remote-keys=cached "$STACKS/no-allocation"
+
 run_rping revoked
 over_tcp cached ib_write_bw -d rxe0 -x 1 -n 20 -F
 remap 4 $stack revoked raw
