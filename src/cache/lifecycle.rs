@@ -133,7 +133,12 @@ impl<T> Locked<'_, T> {
         self.split().1.regions.charge(id);
     }
 
-    /// Drops a reference that [`Self::merge`] gave.
+    /// Keeps a region that is not dead from dying.
+    pub(crate) fn add_reference(&mut self, id: RegionId) {
+        self.split().1.regions.add_reference(id);
+    }
+
+    /// Drops a reference that [`Self::add_reference`] or [`Self::merge`] gave.
     pub(crate) fn drop_reference(&mut self, id: RegionId) {
         let (lookup, parts) = self.split();
         parts.regions.drop_reference(&lookup.index, id);

@@ -183,7 +183,7 @@ pub unsafe extern "C" fn pinfold_evict(
 
 /// Reads a counter: hits, misses, uncached, evictions, invalidations, registrations,
 /// kernel_registrations, regions, pinned_bytes, registered_bytes, leases, max_bytes, max_regions,
-/// or such as "nic0.registrations". Gives -ENOENT for any other name.
+/// stale_regions, or such as "nic0.registrations". Gives -ENOENT for any other name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_stat(
     domain: *mut pinfold_domain,

@@ -76,6 +76,14 @@ pub unsafe extern "C" fn pinfold_region_key(region: *const pinfold_region, key: 
     })
 }
 
+/// Gives -ESTALE if a region's memory is known to have been unmapped or replaced. Its keys then reach
+/// the old pages, and what peers write is lost. It knows as much as the domain's watch does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinfold_region_check(region: *const pinfold_region) -> c_int {
+    // SAFETY: the header's contract.
+    call(|| unsafe { input(region, "region") }?.0.check())
+}
+
 /// Ends a pre-registration, and frees `region`. Leases within it keep working. NULL does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_region_release(region: *mut pinfold_region) {

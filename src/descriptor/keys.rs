@@ -59,7 +59,7 @@ impl Preregistered {
     /// What peers need to reach this region. Its keys work until the region is dropped.
     ///
     /// # Errors
-    /// `EPERM` in a forked child.
+    /// Those of [`check`](Self::check).
     pub fn descriptor(&self) -> Result<Descriptor> {
         Error::unless_headroom()?;
         let range = self.range();
@@ -79,11 +79,8 @@ impl Preregistered {
             access: self.access() & Access::all(),
             nics: nics.collect(),
         };
-        // Only a forked child finds pieces missing.
-        match descriptor.is_consistent() {
-            true => Ok(descriptor),
-            false => Err(Error::inherited("region")),
-        }
+        // Afterwards, since pieces are missing only where this fails.
+        self.check().map(|()| descriptor)
     }
 }
 

@@ -8,7 +8,7 @@ use super::inner::Inner;
 use super::region_keys::RegionKeys;
 use crate::cache::{Owner, Usage};
 use crate::spelling::{self, Counter};
-use crate::store::Store;
+use crate::store::{Store, report_stale};
 use crate::sys::sync::locks_held;
 use crate::sys::thread::NoCancel;
 use crate::watch::{Change, ChangeKind};
@@ -71,9 +71,9 @@ impl Domain {
         if locks_held() > 0 {
             self.invalidate_deferred(addr, len);
         } else {
-            self.store().validators().ranges().invalidate(&range);
-            self.store()
-                .change(|cache| cache.invalidate(&range, |_| Some(true)));
+            let (store, kind) = (self.store(), ChangeKind::Any);
+            store.change(|cache| store.apply(cache, &Change { range, kind }));
+            report_stale(store);
         }
         Ok(())
     }

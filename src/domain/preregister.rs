@@ -8,7 +8,7 @@ use super::handle::Domain;
 use crate::cache::Owner;
 use crate::store::{self, Miss, Purpose};
 use crate::sys::thread::NoCancel;
-use crate::{Access, Error, Keys, Lease, Nic, Result};
+use crate::{Access, Error, ErrorKind, Keys, Lease, Nic, Result};
 
 /// How to pre-register.
 #[derive(Clone, Copy, Default)]
@@ -95,6 +95,34 @@ impl Preregistered {
                 ))
             })
     }
+
+    /// Fails with `ESTALE` if the memory is known to have been unmapped or replaced. Its keys then
+    /// reach the old pages, and what peers write is lost.
+    ///
+    /// It knows as much as the domain's watch does. Until then, it makes no system call.
+    pub fn check(&self) -> Result<()> {
+        self.check_with(true)
+    }
+
+    /// As [`check`](Self::check), but for device memory it takes the last sweep's word.
+    pub(crate) fn check_quickly(&self) -> Result<()> {
+        self.check_with(false)
+    }
+
+    fn check_with(&self, asks_driver: bool) -> Result<()> {
+        if self.domain.is_inherited() {
+            return Err(Error::inherited("region"));
+        }
+        let mut pieces = self.pieces.iter().filter_map(Lease::region);
+        if !pieces.any(|piece| store::is_stale(self.domain.store(), piece, asks_driver)) {
+            return Ok(());
+        }
+        let (len, addr) = (self.range.len(), self.range.start);
+        let cause =
+            format_args!("the {len} pre-registered bytes at {addr:#x} were unmapped or replaced");
+        Err(Error::new(ErrorKind::Stale, libc::ESTALE, cause)
+            .remedy("end their region, slot or segment, and make another"))
+    }
 }
 
 impl Drop for Preregistered {
@@ -106,9 +134,11 @@ impl Drop for Preregistered {
         // The promise ends here, so nothing may hit on the strength of it.
         self.domain.store().change(|cache| {
             for region in self.pieces.iter().filter_map(Lease::region) {
+                region.payload().promise.end();
                 cache.retire(region.id());
             }
         });
+        store::report_stale(self.domain.store());
         self.domain.region_keys().release(self.key);
     }
 }

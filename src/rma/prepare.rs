@@ -29,6 +29,9 @@ impl Prepared {
         let (mut prepared, (blocks, named)) = (Self::default(), batch.into_parts());
         for (index, block) in blocks.into_iter().enumerate() {
             block.remote.check_usable_in(member.team_id)?;
+            if let Some(slot) = block.local.slot() {
+                slot.arena().check_current()?;
+            }
             if block.remote.own().is_some() {
                 prepared.own.push(block);
             } else if block.local.bytes().len > 0 {

@@ -12,7 +12,7 @@ use super::segment::WeakSegment;
 use super::status::{SegmentInfo, Status};
 use crate::space::Slot;
 use crate::wire::{Reader, Writer};
-use crate::{Domain, Result};
+use crate::{Domain, ErrorKind, Result};
 
 /// By endpoint: the segment that this rank announces for it.
 type OwnSegments = Vec<Option<Arc<WeakSegment>>>;
@@ -65,6 +65,12 @@ fn announce(member: &Member, named: &[u32], own: &mut OwnSegments) -> Result<Ann
             segment.with_slot(|slot| describe(&member.domain, segment.id(), slot, endpoint.nics()))
         };
         endpoints.push(match status.map(describe) {
+            // One that has lost its memory since it was published must not fail every later publish.
+            Status::Published(Some(Err(error)))
+                if !is_named && error.kind() == ErrorKind::Stale =>
+            {
+                Status::Destroyed
+            }
             Status::Published(Some(info)) => Status::Published(info?),
             Status::Published(None) | Status::Destroyed => Status::Destroyed,
             Status::Unbound => Status::Unbound,

@@ -130,6 +130,7 @@ impl WeakSegment {
         is_put: bool,
     ) -> Option<Result<()>> {
         self.with_slot(|slot| {
+            slot.arena().check_current()?;
             let own = slot
                 .bytes()
                 .part(offset.try_into().unwrap_or(usize::MAX), other.len)?;

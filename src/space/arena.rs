@@ -113,6 +113,13 @@ impl Arena {
         self.access.contains(Access::LOCAL_WRITE)
     }
 
+    /// Fails if it is registered, and its memory is known to have been unmapped or replaced.
+    pub(crate) fn check_current(&self) -> Result<()> {
+        self.region
+            .iter()
+            .try_for_each(Preregistered::check_quickly)
+    }
+
     /// A NIC's keys for the byte at `addr`, and how many bytes they reach from there.
     pub(crate) fn keys_at(&self, nic: Nic, addr: usize) -> Option<(Keys, usize)> {
         let mut pieces = self.region.as_ref()?.pieces(nic);

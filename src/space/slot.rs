@@ -118,8 +118,11 @@ impl Slot {
     }
 
     /// A NIC's keys for it, which work while it lives.
+    ///
+    /// Fails with `ESTALE` if its memory is known to have been unmapped or replaced.
     pub fn keys(&self, nic: Nic) -> Result<Keys> {
         self.0.arena.domain.check_usable()?;
+        self.0.arena.check_current()?;
         match self.0.arena.keys_at(nic, self.addr()) {
             Some((keys, reach)) if reach >= self.len() => Ok(keys),
             Some((_, reach)) => {

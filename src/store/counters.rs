@@ -1,6 +1,6 @@
 //! The counters that the cache does not keep itself.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -12,6 +12,9 @@ pub(crate) struct Counters {
     pub(crate) regions: AtomicU64,
     pub(crate) pinned_bytes: AtomicU64,
     pub(crate) registered_bytes: AtomicU64,
+    pub(crate) stale_regions: AtomicU64,
+    /// One of those has not been logged yet.
+    pub(super) has_unreported: AtomicBool,
     /// The length of the region that was last begun to be deregistered.
     pub(crate) last_destroyed_bytes: AtomicU64,
 }

@@ -60,8 +60,8 @@ impl Plan {
             let validator = match miss.purpose {
                 _ if !miss.is_watched() => Validator::Promised,
                 Purpose::Distrust => Validator::Promised,
-                Purpose::Cache | Purpose::Exact => store.validators().choose(&pages, Some(&hits)),
-                Purpose::Preregister => store.validators().choose(&pages, None),
+                _ if miss.is_piece => store.validators().choose(&pages, None),
+                _ => store.validators().choose(&pages, Some(&hits)),
             };
             (pages, validator)
         };

@@ -115,6 +115,11 @@ impl Mrs {
         self.get(nic).is_some() || self.others.get().is_some_and(|others| has_part(others))
     }
 
+    /// Lets [`Self::remove`] take out a region's only MR. False if there is no memory for that.
+    pub(super) fn prepare_removal(&self) -> bool {
+        get_or_make(&self.others).is_ok()
+    }
+
     /// Takes out a NIC's MR of the whole region, unless the region has had no other NIC.
     pub(super) fn remove(&self, nic: u32) -> Option<Mr> {
         let mr = *self.get(nic)?;

@@ -10,6 +10,7 @@ use super::fill::{Filling, Plan};
 use super::lease::Lease;
 use super::nics::Nic;
 use super::other_nics::keep;
+use super::record::watched;
 use super::register::register;
 use super::request::{Miss, Purpose};
 use super::shortage::with_memory;
@@ -156,10 +157,20 @@ pub(crate) fn register_pieces(
         }
     }
     leases.sort_unstable_by_key(|lease| lease.range().start);
+    store.change(|_| {
+        for piece in leases.iter().filter_map(Lease::region) {
+            piece.payload().promise.make(whole.is_exact());
+            if whole.is_exact() {
+                // It is not cached, yet a GPU's driver is to be asked about it from time to time.
+                store.validators().add(watched(piece));
+            }
+        }
+    });
     Ok(())
 }
 
 fn begin<'a>(store: &'a Store, piece: &mut Miss) -> Result<Filling<'a>> {
+    piece.is_piece = true;
     loop {
         let plan = Plan::new(store, piece)?;
         if let Some(filling) = Filling::begin(store, store.lock(), plan, piece)? {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 
 use super::mr::Mrs;
+use super::promise::Promise;
 use crate::Keys;
 use crate::cache::{self, Payload};
 use crate::watch::{Validator, Watched};
@@ -15,6 +16,7 @@ pub(crate) type Locked<'a> = cache::Locked<'a, Record>;
 pub(crate) struct Record {
     pub(crate) validator: Validator,
     pub(crate) mrs: Mrs,
+    pub(crate) promise: Promise,
     registration_nanos: AtomicU32,
     /// If it counts against a pool of huge pages, the logarithm of their size.
     huge_page_shift: AtomicU8,
@@ -34,6 +36,7 @@ impl Record {
         Self {
             validator,
             mrs: Mrs::default(),
+            promise: Promise::default(),
             registration_nanos: AtomicU32::new(0),
             huge_page_shift: AtomicU8::new(0),
             skips_probe: AtomicBool::new(false),

@@ -39,6 +39,8 @@ pub(crate) struct Miss {
     pub(super) dmabuf: Option<Arc<DmaBuf>>,
     pub(super) hint: Option<Kind>,
     pub(super) window: Option<ForWindow>,
+    /// It is part of a pre-registration, and so is watched whatever that costs.
+    pub(super) is_piece: bool,
     pub(super) attempts: u32,
     /// The address has turned out to be host memory, so this process's mappings can explain a failure.
     pub(super) is_host_memory: bool,
@@ -53,6 +55,7 @@ impl Miss {
             dmabuf: None,
             hint: None,
             window: None,
+            is_piece: false,
             attempts: 0,
             is_host_memory: false,
         }

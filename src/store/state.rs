@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::counters::Counters;
 use super::huge_pages;
@@ -19,7 +19,7 @@ use crate::callback::assert_no_lock_held;
 use crate::hmem::cacheable;
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::membarrier;
-use crate::watch::{ChangeKind, Validators, Watched};
+use crate::watch::{Change, ChangeKind, Memory, Validators, Watched};
 use crate::{Error, ErrorKind, Result};
 
 /// Keeps alive whatever begins with a [`Store`].
@@ -131,6 +131,37 @@ impl Store {
         Ok(())
     }
 
+    /// Retires the regions, and marks the watched ranges, that a change concerns.
+    pub(crate) fn apply(&self, cache: &mut Locked<'_>, Change { range, kind }: &Change) {
+        self.validators.ranges().invalidate(range);
+        cache.invalidate(range, |record| {
+            let has_changed = record.validator.is_changed_by(*kind);
+            // A change of any kind may name too much, so it counts only where no watch would know.
+            let is_witnessed = *kind != ChangeKind::Any;
+            if has_changed == Some(true) && (is_witnessed || !self.is_watched(record)) {
+                self.break_promise(record, is_witnessed);
+            }
+            has_changed
+        });
+        if *kind != ChangeKind::Unwatched {
+            self.split_huge_pages.note_ends(cache, range);
+        }
+    }
+
+    fn is_watched(&self, Record { validator, .. }: &Record) -> bool {
+        !matches!(self.validators.memory(validator), Memory::Host)
+            || validator.is_changed_by(ChangeKind::Uffd).is_some()
+    }
+
+    /// Under the lock, notes that a region's memory is gone, if it is pre-registered.
+    pub(super) fn break_promise(&self, record: &Record, is_witnessed: bool) {
+        if record.promise.stands() {
+            record.promise.set_broken(is_witnessed);
+            self.counters.stale_regions.fetch_add(1, Relaxed);
+            self.counters.has_unreported.store(true, SeqCst);
+        }
+    }
+
     pub(super) fn deregister(&self, mr: &Mr, range: &Range<usize>) {
         self.nics.deregister(mr);
         self.counters
@@ -158,15 +189,7 @@ impl Owner for Store {
     fn apply_changes(&self, cache: &mut Locked<'_>) {
         let queue = self.validators.queue();
         if !queue.is_empty() {
-            queue.drain(|change| {
-                self.validators.ranges().invalidate(&change.range);
-                cache.invalidate(&change.range, |record| {
-                    record.validator.is_changed_by(change.kind)
-                });
-                if change.kind != ChangeKind::Unwatched {
-                    self.split_huge_pages.note_ends(cache, &change.range);
-                }
-            });
+            queue.drain(|change| self.apply(cache, &change));
         }
     }
 

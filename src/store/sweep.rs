@@ -1,8 +1,11 @@
 //! Retiring the regions whose memory is gone, though no lease has asked for them since.
 
+use std::ops::Range;
+
+use super::stale::{is_gone, report_stale};
 use super::state::Store;
 use crate::cache::{Owner, RegionId, State};
-use crate::watch::{Check, Verdict, Watched};
+use crate::watch::{Check, Validator, Verdict, Watched};
 
 /// This many regions share two turns at the lock, and one heavy fence.
 const BATCH: usize = 64;
@@ -28,43 +31,64 @@ fn sweep(store: &Store, suspects: impl Iterator<Item = RegionId>, had_events: bo
     loop {
         let ids: [_; BATCH] = std::array::from_fn(|_| suspects.next());
         if ids[0].is_none() {
-            return;
+            return report_stale(store);
         }
         // A check may call a driver, so it works on a copy of what it needs.
         let copies = store.change(|cache| {
             ids.map(|id| {
-                let id = id.filter(|&id| cache.state(id) != State::Retired)?;
-                let validator = cache.payload(id)?.validator.clone();
-                if had_events {
-                    let range = cache.range(id);
-                    store.split_huge_pages().note_ends(cache, &range);
+                let (id, record) = (id?, cache.payload(id?)?);
+                let is_promised = record.promise.stands();
+                let is_retired = cache.state(id) == State::Retired;
+                let suspect = (is_promised || !is_retired).then(|| Suspect {
+                    id,
+                    generation: cache.generation(id),
+                    range: cache.range(id),
+                    validator: record.validator.clone(),
+                    preregistered: is_promised || cache.is_preregistered(id),
+                })?;
+                if had_events && !is_retired {
+                    store.split_huge_pages().note_ends(cache, &suspect.range);
                 }
-                let check = Check::Idle {
-                    preregistered: cache.is_preregistered(id),
-                };
-                Some((id, cache.generation(id), cache.range(id), validator, check))
+                Some(suspect)
             })
         });
-        let changed = copies.map(|copy| {
-            let (id, generation, range, ref validator, check) = copy?;
-            let verdict = store.validators().check(
-                Watched {
-                    id,
-                    range,
-                    validator,
-                },
-                &check,
-            );
-            (verdict == Verdict::Changed).then_some((id, generation))
-        });
+        let changed = copies.map(|copy| copy?.check(store));
         if changed.iter().any(Option::is_some) {
             store.change(|cache| {
-                for (id, generation) in changed.into_iter().flatten() {
+                for (id, generation, is_gone) in changed.into_iter().flatten() {
                     if cache.generation(id) == generation {
+                        if let Some(record) = cache.payload(id).filter(|_| is_gone) {
+                            store.break_promise(record, true);
+                        }
                         cache.retire_changed(id);
                     }
                 }
             });
         }
+    }
+}
+
+struct Suspect {
+    id: RegionId,
+    generation: u16,
+    range: Range<usize>,
+    validator: Validator,
+    preregistered: bool,
+}
+
+impl Suspect {
+    /// If it has changed: its number and generation, and whether that breaks a promise.
+    fn check(self, store: &Store) -> Option<(RegionId, u16, bool)> {
+        let Self {
+            id, preregistered, ..
+        } = self;
+        let region = Watched {
+            id,
+            range: self.range,
+            validator: &self.validator,
+        };
+        let verdict = (store.validators()).check(region.clone(), &Check::Idle { preregistered });
+        (verdict == Verdict::Changed)
+            .then(|| (id, self.generation, preregistered && is_gone(store, region)))
     }
 }

@@ -49,6 +49,9 @@ stats! {
     max_bytes,
     /// The limit on `regions`.
     max_regions,
+    /// Pre-registered regions, slots and segments whose memory was unmapped or replaced. One that is
+    /// in pieces counts for each.
+    stale_regions,
 }
 
 impl Stats {
@@ -76,6 +79,7 @@ impl Stats {
             leases: 0,
             max_bytes: cache.limits().bytes.min(cache.limits().charged),
             max_regions: cache.limits().regions,
+            stale_regions: counters.stale_regions.load(Relaxed),
         }
     }
 }

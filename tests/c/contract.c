@@ -128,6 +128,11 @@ static void preregistered_memory_hits(void)
 	touch(PAGE, 10);
 	CHECK(first.made == made + 1 && second.live == 1);
 	REFUSED(pinfold_domain_close(domain), EBUSY, "release them first");
+	OK(pinfold_region_check(region));
+	map(memory + PAGE, PAGE);
+	OK(pinfold_invalidate(domain, memory + PAGE, PAGE));
+	REFUSED(pinfold_region_check(region), ESTALE, "unmapped");
+	CHECK(counter(domain, "stale_regions") == 1);
 	pinfold_region_release(region);
 }
 

@@ -65,6 +65,35 @@ fn a_watch_that_sees_the_promise_broken_retires_it() {
 }
 
 #[test]
+fn a_region_that_has_lost_its_memory_says_so() {
+    for watch in ["auto", "uffd", "manual"] {
+        let domain = open(&format!("watch={watch}"));
+        let (_ring, pages, other) = (Ring::add(&domain, 4), Pages::new(2), Pages::new(2));
+        let [region, intact] = [&pages, &other]
+            .map(|pages| preregister(&domain, pages, PreregisterOptions::default()).unwrap());
+        region.check().unwrap();
+        pages.renew(1..2, 7);
+        match watch {
+            "manual" => domain.invalidate(pages.at(1) as _, page()).unwrap(),
+            // A watch knows better than a caller who names too much.
+            _ => domain.invalidate(other.at(0) as _, page()).unwrap(),
+        }
+        for error in [region.check().err(), region.descriptor().err()] {
+            let error = error.expect(watch);
+            assert!(error.errno() == libc::ESTALE && error.to_string().contains("unmapped"));
+        }
+        intact.check().unwrap();
+
+        // Memory may go once its region has ended, even under a lease.
+        let _held = acquire(&domain, intact.nics()[0], other.all(), WRITE).unwrap();
+        drop((region, intact));
+        other.renew(0..2, 7);
+        domain.invalidate(other.at(0) as _, page()).unwrap();
+        assert_eq!(domain.stats().stale_regions, 1, "{watch}");
+    }
+}
+
+#[test]
 fn a_range_beyond_the_largest_mr_is_registered_in_pieces() {
     let domain = open("watch=none");
     let ((books, nic), pages) = (

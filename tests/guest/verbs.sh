@@ -19,7 +19,7 @@ trap 'limit_keys max' EXIT
 on_path() {
 	echo "registration path: $1"
 	export EXPECTED_PATH=$1
-	as_user cargo_test verbs --ignored --test-threads 1 nics:: windows:: limits::memlock --skip removal
+	as_user cargo_test verbs --ignored --test-threads 1 nics:: unmapped:: windows:: limits::memlock --skip removal
 	limit_keys 16
 	as_user cargo_test verbs --ignored rdma_cgroup
 	limit_keys max

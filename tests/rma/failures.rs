@@ -117,6 +117,39 @@ fn a_destroyed_segment_takes_no_bytes_and_publishing_reconnects() {
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
+fn a_put_to_an_unmapped_segment_fails() {
+    let (mut me, pages) = (Rank::join(2, ""), Pages::new(1));
+    let kind = pinfold::rma::MemoryKind::new(&me.domain, Space::Host).unwrap();
+    // SAFETY: the pages are only used through raw pointers, and outlive the segment.
+    let segment = unsafe { kind.at(pages.at(0) as _, 100) }.unwrap();
+    let binding = me.endpoint.bind(&segment).unwrap();
+    me.team.publish(&[binding], &mut me.gather).unwrap();
+    me.endpoint.put(&me.next(), 0, &[1; 100]).unwrap();
+    me.barrier();
+    assert_holds(&segment, 0, &[1; 100]);
+    let next = me.next();
+    if me.rank == 1 {
+        pages.renew(0..1, 0);
+    } else {
+        let put = || me.endpoint.put(&next, 0, &[2; 100]);
+        crate::support::eventually("a refusal", || put().is_err());
+        assert_fails(put(), libc::ESTALE, "unmapped");
+    }
+    me.barrier();
+    assert_eq!(me.domain.stats().stale_regions, u64::from(me.rank));
+    me.team.publish(&[], &mut me.gather).unwrap();
+    assert_fails(me.team.remote(1, 0), libc::ESTALE, "was destroyed");
+    if me.rank == 1 {
+        me.endpoint.put(&next, 0, &[3; 100]).unwrap();
+    }
+    me.barrier();
+    assert_holds(&segment, 0, &[[3, 0][me.rank as usize]; 100]);
+    drop((segment, kind));
+    me.leave();
+}
+
+#[test]
+#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_forked_child_leaves_the_connections_alone() {
     let mut me = Rank::join(2, "");
     let segment = me.attach(Space::Host, 100);

@@ -16,4 +16,5 @@ mod rig;
 mod stale;
 #[path = "../support/mod.rs"]
 mod support;
+mod unmapped;
 mod windows;

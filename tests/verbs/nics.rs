@@ -129,11 +129,11 @@ fn a_callers_second_pd_on_a_device_is_added_under_a_lease() {
     assert!(rig.wires[0].read_with_rkey(memory.addr, 1, rkey).is_err());
 }
 
-/// Makes more protection domains than a domain has NIC numbers, and frees each.
-fn give_back_pds(rig: &Rig, name: &str, mut check: impl FnMut(Nic)) {
+/// Makes protection domains, uses each with a cached key and a window, and frees it.
+fn give_back_pds(rig: &Rig, name: &str, rounds: u64, mut check: impl FnMut(Nic)) {
     let (device, memory) = (Device::open(name).unwrap(), Memory::new(PAGES));
     let (raw, verbs) = (device.pd().cast::<ibv_pd>(), Verbs::system().unwrap());
-    for round in 0..70 {
+    for round in 0..rounds {
         // SAFETY: each protection domain is freed once its connection and its NIC are gone.
         unsafe {
             let pd = (verbs.ibv_alloc_pd)((*raw).context);
@@ -148,7 +148,10 @@ fn give_back_pds(rig: &Rig, name: &str, mut check: impl FnMut(Nic)) {
                 assert_refused(rig.domain.remove_nic(nic), libc::EBUSY, "in use");
                 check(nic);
             }
-            drop(lease);
+            let window = rig
+                .domain
+                .acquire_revocable(nic, memory.as_ptr(), PAGES, REMOTE);
+            drop((lease, window.unwrap()));
             rig.domain.remove_nic(nic).unwrap();
             assert_eq!((verbs.ibv_dealloc_pd)(pd), 0);
         }
@@ -160,15 +163,16 @@ fn give_back_pds(rig: &Rig, name: &str, mut check: impl FnMut(Nic)) {
 fn a_pd_that_was_given_back_can_be_freed() {
     let rig = guest_rig();
     let in_kernel = |nic| rig.domain.registers_in_kernel(nic).unwrap();
-    give_back_pds(&rig, "rxe0", |nic| {
+    give_back_pds(&rig, "rxe0", 3, |nic| {
         assert_eq!(in_kernel(nic), in_kernel(rig.nics[0]))
     });
 }
 
 #[test]
 fn a_pd_that_was_given_back_has_no_mr() {
-    on_double("a", || {
-        give_back_pds(&Rig::manual(), "a", |nic| assert_eq!(nic.index(), 1));
+    on_double("a,windows=1", || {
+        // More than a domain has NIC numbers.
+        give_back_pds(&Rig::manual(), "a", 70, |nic| assert_eq!(nic.index(), 1));
         assert_eq!(count("relaxed_mrs"), 70);
     });
 }

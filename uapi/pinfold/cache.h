@@ -267,7 +267,7 @@ int pinfold_evict(struct pinfold_domain *domain, uint64_t bytes, uint64_t *evict
 /**
  * Reads a counter: hits, misses, uncached, evictions, invalidations, registrations,
  * kernel_registrations, regions, pinned_bytes, registered_bytes, leases, max_bytes, max_regions,
- * or such as "nic0.registrations". Gives -ENOENT for any other name.
+ * stale_regions, or such as "nic0.registrations". Gives -ENOENT for any other name.
  */
 int pinfold_stat(struct pinfold_domain *domain, const char *name, uint64_t *value);
 

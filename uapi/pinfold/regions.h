@@ -51,6 +51,12 @@ int pinfold_preregister(struct pinfold_domain *domain,
 int pinfold_region_key(const struct pinfold_region *region, uint64_t *key);
 
 /**
+ * Gives -ESTALE if a region's memory is known to have been unmapped or replaced. Its keys then reach
+ * the old pages, and what peers write is lost. It knows as much as the domain's watch does.
+ */
+int pinfold_region_check(const struct pinfold_region *region);
+
+/**
  * Ends a pre-registration, and frees `region`. Leases within it keep working. NULL does nothing.
  */
 void pinfold_region_release(struct pinfold_region *region);

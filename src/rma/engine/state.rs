@@ -264,7 +264,7 @@ impl EngineState {
             (Err(error), _) if error.errno() == libc::EACCES => Err(Error::new(
                 ErrorKind::Peer,
                 libc::ESTALE,
-                "it refused a key, so it has destroyed a segment or is exiting",
+                "it refused a key, so it has destroyed a segment, unmapped one or is exiting",
             )
             .remedy("publish again, which reconnects and shows what is left")),
             (Err(error), _) => Err(error),

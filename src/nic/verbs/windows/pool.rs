@@ -69,7 +69,9 @@ impl Windows {
             return None;
         }
         self.bounds.get().copied().or_else(|| {
-            let bounds = self.or_rest(|| trial::bounds_of(&self.pd))?;
+            // Taking a binder shows that one can be made, and keeps a crowd of threads from all trying.
+            let try_device = || self.binders.with(&self.pd, |_| trial::bounds_of(&self.pd));
+            let bounds = self.or_rest(try_device)?;
             Some(*self.bounds.get_or_init(|| bounds))
         })
     }
