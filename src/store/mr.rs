@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock};
 
 use crate::sys::heap::try_box;
@@ -23,6 +23,8 @@ pub(crate) struct Mr {
 #[derive(Default)]
 struct Group {
     mrs: [OnceLock<Mr>; NICS_PER_GROUP],
+    /// Those that have been taken out, and deregistered. Another NIC may have that number now.
+    removed: [AtomicBool; NICS_PER_GROUP],
     next: OnceLock<Box<Group>>,
 }
 
@@ -34,8 +36,7 @@ struct Others {
     claimed: AtomicU64,
     /// A bit for each NIC whose keys may be with a lease that was acquired on another.
     lent: AtomicU64,
-    /// A bit for each NIC that was removed, and took its MR along. Another may have its number now.
-    removed: AtomicU64,
+    first_was_removed: AtomicBool,
     /// MRs of single leases' bytes, where the whole region could not be registered.
     parts: Mutex<HashMap<(u32, Range<usize>), Mr>>,
 }
@@ -46,7 +47,6 @@ pub(crate) struct Mrs {
     others: OnceLock<Box<Others>>,
 }
 
-#[inline(always)]
 fn has(nics: &AtomicU64, nic: u32) -> bool {
     nics.load(SeqCst)
         .checked_shr(nic)
@@ -78,20 +78,36 @@ impl Mrs {
             .or_else(|| self.other(nic))
     }
 
+    /// A NIC's group, and its place there.
     #[inline(always)]
-    pub(super) fn other(&self, nic: u32) -> Option<&Mr> {
+    fn place(&self, nic: u32) -> Option<(&Group, usize)> {
         let (mut group, mut index) = (&self.others.get()?.by_nic, nic as usize);
         while index >= NICS_PER_GROUP {
             (group, index) = (group.next.get()?, index - NICS_PER_GROUP);
         }
-        group.mrs[index].get().filter(|_| !self.was_removed(nic))
+        Some((group, index))
     }
 
+    /// The fastest hit inlines this, and saves one more register for each that it needs.
     #[inline(always)]
+    pub(super) fn other(&self, nic: u32) -> Option<&Mr> {
+        let (group, index) = self.place(nic)?;
+        match group.removed[index].load(SeqCst) {
+            true => None,
+            false => group.mrs[index].get(),
+        }
+    }
+
+    /// The flag that says whether a NIC's MR was taken out.
+    fn removal(&self, nic: u32) -> Option<&AtomicBool> {
+        match self.first().is_some_and(|first| first.nic == nic) {
+            true => Some(&self.others.get()?.first_was_removed),
+            false => self.place(nic).map(|(group, index)| &group.removed[index]),
+        }
+    }
+
     pub(super) fn was_removed(&self, nic: u32) -> bool {
-        self.others
-            .get()
-            .is_some_and(|others| has(&others.removed, nic))
+        self.removal(nic).is_some_and(|flag| flag.load(SeqCst))
     }
 
     pub(super) fn is_lent(&self, nic: u32) -> bool {
@@ -123,7 +139,7 @@ impl Mrs {
     /// Takes out a NIC's MR of the whole region, unless the region has had no other NIC.
     pub(super) fn remove(&self, nic: u32) -> Option<Mr> {
         let mr = *self.get(nic)?;
-        self.others.get()?.removed.fetch_or(1 << nic, SeqCst);
+        self.removal(nic)?.store(true, SeqCst);
         Some(mr)
     }
 
