@@ -213,14 +213,13 @@ fn a_wrong_setting_is_named_and_the_program_still_works() {
 }
 
 #[test]
-fn it_exports_only_verbs() {
+fn it_exports_only_what_it_takes_over() {
     let mut nm = Command::new("nm");
     let symbols = Outcome::of(nm.args(["-D", "--defined-only", "-j"]).arg(library())).printed;
     let source =
         fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/src/exports.rs")).unwrap();
-    assert!(
-        symbols.lines().all(|name| name.starts_with("ibv_")),
-        "{symbols}"
-    );
-    assert_eq!(symbols.lines().count(), source.matches("no_mangle").count());
+    let (verbs, others): (Vec<_>, Vec<_>) =
+        symbols.lines().partition(|name| name.starts_with("ibv_"));
+    assert_eq!(others, ["fi_fabric", "fi_open"]);
+    assert_eq!(verbs.len(), source.matches("no_mangle").count());
 }

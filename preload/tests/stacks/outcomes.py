@@ -1,7 +1,7 @@
 """Runs rdma-core's tests, from the folder `tests`, and prints how each ended.
 
 Takes the arguments of their run_tests.py. Tests of one vendor's hardware are left out.
-$MODULES is a pattern that chooses among their files, such as "test_mr".
+$MODULES is a pattern that chooses among their files, such as "test_mr", inside the guest.
 """
 
 import importlib
