@@ -165,10 +165,12 @@ impl Domain {
         access: Access,
     ) -> Option<Lease> {
         let query = query(nic, addr, len, access);
-        if len == 0 {
-            return store::miss(self.store(), Miss::new(query, Purpose::Cache)).ok();
+        if let Some(lease) = store::hit(self.store(), query) {
+            return Some(lease);
         }
-        store::hit(self.store(), query).or_else(|| store::try_harder(self.store(), query))
+        std::hint::cold_path();
+        let slow = try_slowly(self.store(), query.nic, query.addr, len, query.rights);
+        Some(slow?.into_registers())
     }
 
     /// Leases keys for exactly these bytes. They bypass the cache, and die when the lease is dropped.
@@ -217,5 +219,20 @@ impl Domain {
         let _no_cancel = NoCancel::new();
         let nic = self.store().nics().enter(nic.index())?;
         Ok(nic.pd().is_some_and(|pd| pd.windows().bounds(1).is_some()))
+    }
+}
+
+/// Takes the query apart, so that a hit need not put it in memory.
+#[inline(never)]
+fn try_slowly(store: &Store, nic: u32, addr: usize, len: usize, rights: u32) -> Option<Lease> {
+    let query = Query {
+        nic,
+        addr,
+        len,
+        rights,
+    };
+    match len {
+        0 => store::miss(store, Miss::new(query, Purpose::Cache)).ok(),
+        _ => store::try_harder(store, query),
     }
 }

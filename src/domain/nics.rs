@@ -26,7 +26,9 @@ impl Domain {
     pub fn add_io_uring(&self, ring: &impl AsRawFd, buffers: u32) -> Result<Nic> {
         self.check_can_add()?;
         let table = FixedBuffers::new(ring.as_raw_fd(), buffers)?;
-        self.store().nics().add(Arc::new(table), NicKind::IoUring)
+        let nic = self.store().nics().add(Arc::new(table), NicKind::IoUring)?;
+        self.store().read_limits();
+        Ok(nic)
     }
 
     /// Adds the caller's verbs protection domain. Its keys work on the caller's queue pairs.

@@ -106,11 +106,15 @@ impl Store {
     /// Reads the limits again if it is time, with a new region of this many bytes.
     pub(crate) fn refresh_limits(&self, bytes: u64) {
         if self.limits.is_due(bytes, || STORES.len().max(1)) {
-            let limits = self
-                .limits
-                .read(STORES.len().max(1), self.nics.any_is_io_uring());
-            self.change(|cache| cache.change_limits(limits));
+            self.read_limits();
         }
+    }
+
+    pub(crate) fn read_limits(&self) {
+        let limits = self
+            .limits
+            .read(STORES.len().max(1), self.nics.any_is_io_uring());
+        self.change(|cache| cache.change_limits(limits));
     }
 
     pub(crate) fn is_inherited(&self) -> bool {

@@ -54,7 +54,9 @@ impl UffdWatch {
     ) -> Option<WatchedPages> {
         let shared = &*self.shared;
         if let Some(layout) = shared.layout(pages) {
-            let watched = layout.keep().filter(|watched| shared.can_probe(watched))?;
+            let watched = layout
+                .keep()
+                .filter(|watched| shared.can_probe(watched, pages))?;
             match shared.probe(&watched, pages) {
                 Verdict::Valid if self.is_listed(&watched, pages) => return Some(watched),
                 Verdict::Unknown => return None,
@@ -70,7 +72,7 @@ impl UffdWatch {
         shared
             .layout(pages)?
             .keep()
-            .filter(|watched| shared.can_probe(watched))
+            .filter(|watched| shared.can_probe(watched, pages))
     }
 
     /// If it fails, the wider region fails its check and is made again without its neighbours.

@@ -5,13 +5,19 @@ use std::ops::Range;
 use super::descriptors::DescriptorSet;
 use super::ranges::Entry;
 use crate::sys::heap::try_box;
+use crate::sys::page::page_size;
 
 /// Where a scan cannot span mappings, a region may lie in this many. Each costs a hit one probe.
 const MOST_MAPPINGS: usize = 8;
+/// A scan visits each mapping. So it may span this many, or more if they are so long that it costs
+/// little beside registering them.
+const MOST_SCANNED: usize = 16;
+const PAGES_PER_SCANNED_MAPPING: usize = 64;
 
 #[derive(Clone)]
 pub(crate) struct WatchedPages {
     pub(super) descriptors: DescriptorSet,
+    mappings: u32,
     /// The addresses at which one mapping ends and the next begins; unused ones are `usize::MAX`.
     /// If there are too many to list, all are.
     seams: Option<Box<[usize; MOST_MAPPINGS - 1]>>,
@@ -23,6 +29,11 @@ impl WatchedPages {
         self.seams
             .as_ref()
             .is_some_and(|seams| seams[0] == usize::MAX)
+    }
+
+    pub(super) fn is_worth_scanning(&self, pages: &Range<usize>) -> bool {
+        self.mappings as usize
+            <= MOST_SCANNED.max(pages.len() / page_size() / PAGES_PER_SCANNED_MAPPING)
     }
 
     /// Whether some of its pages are known to lie in one mapping.
@@ -46,6 +57,7 @@ impl WatchedPages {
 /// A [`WatchedPages`] that needs no allocation, so that it can be made under the reader's lock.
 pub(super) struct Layout {
     descriptors: DescriptorSet,
+    mappings: u32,
     seams: Option<[usize; MOST_MAPPINGS - 1]>,
 }
 
@@ -64,6 +76,7 @@ impl Layout {
         }
         Some(Self {
             descriptors,
+            mappings: entries.len() as u32,
             seams: (entries.len() > 1).then_some(seams),
         })
     }
@@ -76,6 +89,7 @@ impl Layout {
         let seams = self.seams.map(try_box).transpose().ok()?;
         Some(WatchedPages {
             descriptors: self.descriptors,
+            mappings: self.mappings,
             seams,
         })
     }

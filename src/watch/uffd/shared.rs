@@ -169,8 +169,8 @@ impl Shared {
     }
 
     /// Whether hits on these pages can be probed at a bounded cost.
-    pub(super) fn can_probe(&self, watched: &WatchedPages) -> bool {
-        self.can_scan || !watched.has_many_seams()
+    pub(super) fn can_probe(&self, watched: &WatchedPages, pages: &Range<usize>) -> bool {
+        !watched.has_many_seams() || self.can_scan && watched.is_worth_scanning(pages)
     }
 
     /// Whether pages are watched, however their mappings have been split. Halving finds a seam in

@@ -120,8 +120,9 @@ CASE(calls_do_not_grow_with_seams, "uffd")
 		use(domain, 0, range, len);
 		use(domain, 0, range, len);
 		AT_MOST(calls_to_use(domain, range, len), 8);
+		/* A scan of many short mappings would cost as much as registering them. */
 		if (seams < 8 || linux_at_least(6, 11))
-			CHECK(hits(domain, range, len));
+			CHECK(hits(domain, range, len) == (seams < 16));
 	}
 }
 
