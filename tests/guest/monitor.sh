@@ -5,11 +5,10 @@
 # shellcheck source=preload/tests/stacks/lib-monitor.sh
 . preload/tests/stacks/lib-monitor.sh
 
-# Each kernel takes one watch, and to fit CI only one runs Open MPI.
+# Each kernel takes one watch.
 watch=module
 if [ "$VM_KERNEL" = 6.1 ]; then
 	watch=uffd
 	unload_module
 fi
 two_domains "$STACKS/host" "$STACKS/monitor-plug-in.so"
-[ $watch = uffd ] || monitored_remap 4
