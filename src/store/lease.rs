@@ -91,8 +91,8 @@ impl Lease {
         self
     }
 
-    /// Makes it the pin of a lease with `access`. That has the window's remote key, or with no
-    /// window this one's, which must then be exact if any remote right is asked for.
+    /// Wraps this lease in a revocable one, whose remote key is the window's. With no window it is
+    /// this lease's, which must then be exact if any remote right is asked for.
     pub(super) fn into_revocable(
         self,
         window: Option<(Arc<Pd>, Window)>,

@@ -10,9 +10,9 @@ use crate::sys::memory_limits::{self, Cgroups};
 use crate::sys::{maps, memlock};
 
 const DEFAULT_MAX_REGIONS: u64 = 1 << 18;
-/// The cache may have one part in this many of memory.
+/// The cache may pin the machine's memory divided by this.
 const MEMORY_SHARE: u64 = 4;
-/// And one part in this many of the objects that an rdma cgroup allows.
+/// It may make the objects that an rdma cgroup allows, divided by this.
 const OBJECTS_SHARE: u64 = 4;
 /// A region's records, with the growth of their tables, come to a sixteenth of this.
 const ADDRESS_SPACE_PER_REGION: u64 = 16 * 512;

@@ -113,7 +113,7 @@ impl NicEntry {
         self.users.load(SeqCst) & LEAVING != 0
     }
 
-    /// Unless a call is using it now, a mark that changes when one does.
+    /// None if a call is using the NIC now. Otherwise a value that the next such call changes.
     pub(super) fn calls_if_idle(&self) -> Option<u64> {
         Some(self.users.load(SeqCst)).filter(|users| users & (ENTERED - 1) == 0)
     }

@@ -11,8 +11,7 @@ const BROKEN: u8 = 4;
 const WITNESSED: u8 = 8;
 const REPORTED: u8 = 16;
 
-/// It is not made for a region that is not pre-registered. Once made, it changes only under the
-/// cache's lock.
+/// Only a pre-registered region's is ever made. From then on it changes only under the cache's lock.
 #[derive(Default)]
 pub(crate) struct Promise(AtomicU8);
 
@@ -22,7 +21,7 @@ impl Promise {
             .store(MADE | if is_exact { EXACT } else { 0 }, SeqCst);
     }
 
-    /// Its owner is done with it. A breach that is yet to be reported still will be.
+    /// The piece has been released. An unmap that is not yet reported will still be.
     pub(crate) fn end(&self) {
         self.0.fetch_and(!MADE, SeqCst);
     }

@@ -1,4 +1,4 @@
-//! What a domain knows of a region beyond its address: who vouches for it, and its keys.
+//! What a domain knows of a region beyond its address: its validator, and its keys.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};

@@ -73,7 +73,7 @@ impl Miss {
         }
     }
 
-    /// Asks, in place of its remote rights, for a region to bind a window with them to.
+    /// Asks for a region that windows can be bound to. The remote rights go to the window instead.
     pub(super) fn for_window(mut self, bounds: Bounds) -> Self {
         let access = Access::from_bits_retain(self.query.rights);
         self.query.rights = (access.difference(Access::REMOTE) | Access::BINDABLE).bits();

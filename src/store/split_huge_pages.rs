@@ -12,7 +12,7 @@ use super::record::Locked;
 use crate::sys::memory_limits::transparent_huge_page_size;
 use crate::sys::sync::lock;
 
-/// The blocks may come to one part in this many of the cache's limit on bytes.
+/// The blocks may come to the cache's limit on bytes divided by this.
 const SHARE: u64 = 2;
 const MOST_BLOCKS: u64 = 1 << 14;
 

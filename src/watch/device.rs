@@ -18,7 +18,7 @@ pub(super) fn check(device: &DeviceRange, check: &Check) -> Verdict {
 
 #[derive(Default)]
 pub(super) struct DeviceRegions {
-    /// Them, and the number from which the next turn goes on.
+    /// The regions, and the number at which the next sweep starts.
     turns: Mutex<(BTreeSet<RegionId>, RegionId)>,
     len: AtomicUsize,
 }

@@ -1,4 +1,4 @@
-//! Who vouches for a region. Every step that depends on that is one exhaustive match here.
+//! A region's validator. Every step that depends on its kind is one exhaustive match here.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -165,7 +165,7 @@ impl EngineState {
         if self.resources.tasks.is_empty()
             && let Err((rank, error)) = self.resources.links.post()
         {
-            // This logs, so the caller comes back for the remaining links.
+            // This queues a log task, so the caller calls again and the other links get posted.
             self.lose_rank(rank, error);
         }
         self.resources.tasks.pop_front()

@@ -14,7 +14,7 @@ const LEAST_CREDIT: i64 = -256 * COST;
 
 pub(super) struct Backoff {
     credit: i64,
-    /// Mappings that were armed, and that no unmap has been put down to.
+    /// How many armed mappings have not yet been charged for an unmap.
     armed: u64,
     unmaps_seen: u64,
     hits_seen: u64,

@@ -1,4 +1,7 @@
 //! The `uffd` watch: one domain's share in the process's userfaultfds.
+//!
+//! To *arm* a mapping is to register it with a userfaultfd. A *probe* is a system call that asks
+//! whether pages are still armed. A *seam* is an address at which two mappings meet and do not merge.
 
 mod backlog;
 mod backoff;

@@ -19,7 +19,7 @@ pub(crate) struct WatchedPages {
     pub(super) descriptors: DescriptorSet,
     mappings: u32,
     /// The addresses at which one mapping ends and the next begins; unused ones are `usize::MAX`.
-    /// If there are too many to list, all are.
+    /// If there are too many seams to list, every entry is `usize::MAX`.
     seams: Option<Box<[usize; MOST_MAPPINGS - 1]>>,
 }
 

@@ -67,7 +67,7 @@ impl Reader {
         &self.subscribers
     }
 
-    /// By then, every event that was read before the call has been posted.
+    /// On return, every event that was read before the call has been posted.
     pub(super) fn lock(&self) -> MutexGuard<'_, Watching> {
         let watching = lock_uncounted(&self.watching);
         if !self.is_reading(DescriptorSet::MAX) {

@@ -268,7 +268,8 @@ impl Shared {
         let below = watching.ranges.descriptor_at(own.start.wrapping_sub(1));
         drop(watching);
         if before.is_some() && !descriptors.is_watched(&(pages.start..pages.start + page)) {
-            // Its regions would pass their probes again.
+            // The mapping was replaced. Retire its old regions, which would pass their probes
+            // once it is armed again.
             let mut watching = self.reader.lock();
             self.forget(&mut watching, &own, ChangeKind::Uffd);
             watching.arming = Some(with_reservation(&own));

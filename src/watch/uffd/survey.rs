@@ -32,7 +32,7 @@ impl Candidate {
     }
 }
 
-/// A file's mapping that was dear to recognise.
+/// A file's mapping that cannot be watched, remembered because finding that out is slow.
 #[derive(Clone, Default)]
 struct Refusal {
     range: Range<usize>,
