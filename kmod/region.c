@@ -51,7 +51,7 @@ static const struct mmu_interval_notifier_ops region_ops = {
 };
 
 /* Clears these bits of the state, unless an event came after seq was read. */
-static bool settle(struct pinfold_region *region, unsigned long seq, u32 bits)
+static bool clear_if_quiet(struct pinfold_region *region, unsigned long seq, u32 bits)
 {
 	bool quiet;
 
@@ -65,7 +65,7 @@ static bool settle(struct pinfold_region *region, unsigned long seq, u32 bits)
 
 bool pinfold_region_moved(struct pinfold_region *region, unsigned long seq)
 {
-	return !settle(region, seq, 0);
+	return !clear_if_quiet(region, seq, 0);
 }
 
 /* The first pin often fires the notifier itself, by breaking copy-on-write. */
@@ -77,7 +77,7 @@ static int pin_until_quiet(struct pinfold_region *region)
 		unsigned long seq = mmu_interval_read_begin(&region->notifier);
 
 		err = pinfold_pages_pin(&region->pages);
-		if (err || settle(region, seq, U32_MAX) || attempt == ATTEMPTS)
+		if (err || clear_if_quiet(region, seq, U32_MAX) || attempt == ATTEMPTS)
 			return err;
 		pinfold_pages_unpin(&region->pages);
 	}
@@ -86,7 +86,7 @@ static int pin_until_quiet(struct pinfold_region *region)
 static int begin_watch(struct pinfold_region *region, const struct pinfold_ioc_pin *cmd)
 {
 	/* This waits out the changes that began too early to find the notifier. */
-	settle(region, mmu_interval_read_begin(&region->notifier), U32_MAX);
+	clear_if_quiet(region, mmu_interval_read_begin(&region->notifier), U32_MAX);
 	/* No event tells of a hole being filled. */
 	return pinfold_is_accessible(cmd->addr, cmd->addr + cmd->len) ? 0 : -EFAULT;
 }
@@ -219,7 +219,7 @@ int pinfold_region_check(struct pinfold_region *region, u64 addr, u64 len, bool 
 	for (attempt = 0; attempt < ATTEMPTS; attempt++) {
 		*seq = mmu_interval_read_begin(&region->notifier);
 		err = pinfold_pages_compare(&region->pages, first, count, may_fault);
-		if (err || settle(region, *seq, cleared))
+		if (err || clear_if_quiet(region, *seq, cleared))
 			return err;
 	}
 	return -EAGAIN;

@@ -59,7 +59,7 @@ impl Preregistered {
     /// What peers need to reach this region. Its keys work until the region is dropped.
     ///
     /// # Errors
-    /// Those of [`check`](Self::check).
+    /// `EPERM` in a forked child; `ESTALE` if the watch has seen its memory unmapped or replaced.
     pub fn descriptor(&self) -> Result<Descriptor> {
         Error::unless_headroom()?;
         let range = self.range();
@@ -80,7 +80,7 @@ impl Preregistered {
             nics: nics.collect(),
         };
         // Afterwards, since pieces are missing only where this fails.
-        self.check().map(|()| descriptor)
+        self.check_watch().map(|()| descriptor)
     }
 }
 

@@ -116,6 +116,10 @@ impl Inner {
             );
             return busy(cause, "leave it to the end of the process");
         }
+        if in_callback() && self.store.is_deregistering() {
+            let cause = format_args!("cannot close a domain from one of its callbacks");
+            return busy(cause, "close it after the callback has returned");
+        }
         let leases = self.store.cache().lock().leases();
         if leases > 0 {
             return busy(
@@ -139,7 +143,7 @@ impl Inner {
         let _no_cancel = NoCancel::new();
         self.summary
             .iter()
-            .for_each(|summary| summary.print_if_owed());
+            .for_each(|summary| summary.print_if_pending());
         self.store.cache().set_closed();
         fork::stop_evicting(&self.reaper);
         self.reaper.stop(&self.store);

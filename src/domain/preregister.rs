@@ -87,6 +87,7 @@ impl Preregistered {
     pub fn pieces(&self, nic: Nic) -> impl Iterator<Item = (Range<usize>, Keys)> {
         self.pieces
             .iter()
+            .filter(move |_| self.nics.contains(&nic))
             .filter_map(Lease::region)
             .filter_map(move |region| {
                 Some((
@@ -101,20 +102,28 @@ impl Preregistered {
     ///
     /// It knows as much as the domain's watch does. Until then, it makes no system call.
     pub fn check(&self) -> Result<()> {
-        self.check_with(true)
+        self.check_with(true, true)
     }
 
-    /// As [`check`](Self::check), but for device memory it takes the last sweep's word.
+    /// As [`check`](Self::check), but not on the word of an `invalidate`, which may name too much.
+    pub(crate) fn check_watch(&self) -> Result<()> {
+        self.check_with(true, false)
+    }
+
+    /// As [`check_watch`](Self::check_watch), but for device memory it takes the last sweep's word.
     pub(crate) fn check_quickly(&self) -> Result<()> {
-        self.check_with(false)
+        self.check_with(false, false)
     }
 
-    fn check_with(&self, asks_driver: bool) -> Result<()> {
+    fn check_with(&self, asks_driver: bool, trusts_caller: bool) -> Result<()> {
         if self.domain.is_inherited() {
             return Err(Error::inherited("region"));
         }
         let mut pieces = self.pieces.iter().filter_map(Lease::region);
-        if !pieces.any(|piece| store::is_stale(self.domain.store(), piece, asks_driver)) {
+        if !pieces.any(|piece| {
+            store::is_stale(self.domain.store(), piece, asks_driver)
+                && (trusts_caller || piece.payload().promise.is_witnessed())
+        }) {
             return Ok(());
         }
         let (len, addr) = (self.range.len(), self.range.start);

@@ -123,13 +123,16 @@ impl Limits {
         of_cgroup.min(memlock::physical_memory() / MEMORY_SHARE)
     }
 
-    /// Counts a new region, and says whether it is time to [`Self::read`] again.
+    /// Counts a new region, and says whether it is time to [`Self::read`] again. With no bytes,
+    /// as on the domain's own thread, the time alone decides.
     pub(super) fn is_due(&self, bytes: u64, domains: impl FnOnce() -> usize) -> bool {
         if self.has_memlock() && domains() != self.last_domains.load(Relaxed) {
             return true;
         }
         let unseen = self.unseen_bytes.fetch_add(bytes, Relaxed) + bytes;
-        if unseen < REFRESH_BYTES || self.max_bytes.is_some() && self.max_regions.is_some() {
+        if bytes > 0 && unseen < REFRESH_BYTES
+            || self.max_bytes.is_some() && self.max_regions.is_some()
+        {
             return false;
         }
         let now = self.opened.elapsed().as_millis() as u64;

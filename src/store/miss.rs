@@ -6,6 +6,7 @@ use super::explain::explain;
 use super::fill::{self, Plan};
 use super::lease::Lease;
 use super::other_nics::{Added, add_nic};
+use super::patience::Patience;
 use super::record::{Locked, Record};
 use super::request::{Miss, Purpose};
 use super::shortage::with_memory;
@@ -14,7 +15,6 @@ use super::sweep::sweep_devices;
 use super::threads::free_hazard;
 use super::validate::check_cached;
 use crate::cache::{self, Owner, RegionId, State};
-use crate::callback::in_callback;
 use crate::sys::thread::NoCancel;
 use crate::watch::Verdict;
 use crate::{Keys, Result};
@@ -34,6 +34,7 @@ pub(crate) fn miss(store: &Store, mut miss: Miss) -> Result<Lease> {
 
 fn serve(store: &Store, miss: &mut Miss) -> Result<Lease> {
     sweep_devices(store, DEVICE_REGIONS_PER_MISS);
+    let mut patience = Patience::default();
     let mut may_reuse = matches!(miss.purpose, Purpose::Cache | Purpose::Distrust);
     loop {
         // Planning may call the kernel or a driver, so not under the lock. Most requests that
@@ -46,6 +47,9 @@ fn serve(store: &Store, miss: &mut Miss) -> Result<Lease> {
                 .flatten();
             if found.is_none_or(|id| cache.state(id) == State::Cached) {
                 break found;
+            }
+            if !patience.lasts(miss.query.len) {
+                break None;
             }
             cache = store.wait(cache);
         };
@@ -86,7 +90,7 @@ fn find(store: &Store, cache: &Locked<'_>, miss: &Miss, longest: usize) -> Optio
         _ if miss.is_exact() && cache.range(id) != miss.bytes() => None,
         State::Cached if record.mrs.get(miss.query.nic).is_some() => Some(2),
         State::Cached => (cache.range(id).len() <= longest).then_some(1),
-        State::Registering => (!in_callback()).then_some(0),
+        State::Registering => Some(0),
         State::Retired | State::Dead => None,
     };
     let Some(dmabuf) = &miss.dmabuf else {

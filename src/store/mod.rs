@@ -15,6 +15,7 @@ mod miss;
 mod mr;
 mod nics;
 mod other_nics;
+mod patience;
 mod pieces;
 mod promise;
 mod record;

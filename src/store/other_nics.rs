@@ -2,13 +2,13 @@
 
 use super::explain::{check_length, stale};
 use super::mr::Mr;
+use super::patience::Patience;
 use super::record::RegionRef;
 use super::register::register;
 use super::shortage::with_memory;
 use super::state::Store;
 use super::validate::{check_cached, is_unchanged};
 use crate::cache::{Owner, State, Usage};
-use crate::callback::in_callback;
 use crate::sys::page::whole_pages;
 use crate::sys::thread::NoCancel;
 use crate::watch::Verdict;
@@ -23,11 +23,14 @@ pub(super) struct Added {
 
 /// The keys of another NIC for the bytes of a lease.
 pub(super) fn keys_for(store: &Store, region: RegionRef<'_>, nic: u32) -> Result<Keys> {
-    if let Some(mr) = region.payload().mrs.get(nic)
-        && region.would_hit(store)
-    {
+    if region.payload().mrs.get(nic).is_some() {
+        // In this order: whoever removes a NIC closes its regions, and then looks for lent keys.
         region.payload().mrs.lend(nic);
-        return Ok(mr.registration.keys);
+        if region.would_hit(store)
+            && let Some(mr) = region.payload().mrs.get(nic)
+        {
+            return Ok(mr.registration.keys);
+        }
     }
     let _no_cancel = NoCancel::new();
     let in_use = store.nics().enter(nic)?;
@@ -69,11 +72,11 @@ pub(super) fn add_nic(
 ) -> Result<Result<Added, Verdict>> {
     let mrs = &region.payload().mrs;
     mrs.cell(nic)?;
-    // Threads that ask at once share one registration. A callback cannot wait for one, which may be
-    // the very one that it is part of.
+    // Threads that ask at once share one registration.
+    let mut patience = Patience::default();
     let mut cache = store.lock();
     let mut is_claimed = mrs.claim(nic);
-    while !is_claimed && !in_callback() {
+    while !is_claimed && patience.lasts(region.range().len()) {
         cache = store.wait(cache);
         is_claimed = mrs.claim(nic);
     }

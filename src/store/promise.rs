@@ -35,6 +35,10 @@ impl Promise {
         self.0.load(SeqCst) & BROKEN != 0
     }
 
+    pub(crate) fn is_witnessed(&self) -> bool {
+        self.0.load(SeqCst) & WITNESSED != 0
+    }
+
     pub(super) fn set_broken(&self, is_witnessed: bool) {
         self.0
             .fetch_or(BROKEN | if is_witnessed { WITNESSED } else { 0 }, SeqCst);

@@ -69,7 +69,7 @@ pub(crate) fn report_stale(store: &Store) {
             None => "their keys reach the old pages, and what is written through them is lost",
         };
         log::warn!(
-            "{} pre-registered bytes at {:#x} were unmapped or replaced, so {consequence}: end a \
+            "{} pre-registered bytes at {:#x} were unmapped, replaced or invalidated, so {consequence}: end a \
              region, slot or segment before freeing its memory",
             range.len(),
             range.start

@@ -103,7 +103,7 @@ impl Store {
         &self.split_huge_pages
     }
 
-    /// Reads the limits again if it is time, with a new region of this many bytes.
+    /// Reads the limits again if it is time, with a new region of this many bytes or none.
     pub(crate) fn refresh_limits(&self, bytes: u64) {
         if self.limits.is_due(bytes, || STORES.len().max(1)) {
             self.read_limits();
@@ -115,6 +115,11 @@ impl Store {
             .limits
             .read(STORES.len().max(1), self.nics.any_is_io_uring());
         self.change(|cache| cache.change_limits(limits));
+    }
+
+    pub(crate) fn is_deregistering(&self) -> bool {
+        let dying = self.cache.lock().dying();
+        dying > 0 || self.nics.iter().any(|nic| nic.is_leaving())
     }
 
     pub(crate) fn is_inherited(&self) -> bool {

@@ -79,7 +79,10 @@ pub(crate) fn is_file_mapping(range: &Range<usize>) -> bool {
         &mut buffer,
         format_args!("/proc/self/map_files/{:x}-{:x}\0", range.start, range.end),
     );
-    CStr::from_bytes_with_nul(path).is_ok_and(|path| nix::sys::stat::lstat(path).is_ok())
+    // The name itself lasts for as long as any mapping has these bounds.
+    // SAFETY: the path is a C string, and one byte is written.
+    CStr::from_bytes_with_nul(path)
+        .is_ok_and(|path| unsafe { libc::readlink(path.as_ptr(), &mut 0, 1) } > 0)
 }
 
 #[cfg(test)]
@@ -87,6 +90,18 @@ mod tests {
     use memmap2::MmapMut;
 
     use super::*;
+
+    #[test]
+    fn anonymous_memory_is_not_taken_for_the_file_that_it_replaced() {
+        let (page, fenced) = (page_size(), MmapMut::map_anon(3 * page_size()).unwrap());
+        let middle = fenced.as_ptr().addr() + page;
+        for (kind, is_file) in [(libc::MAP_SHARED, true), (libc::MAP_PRIVATE, false)] {
+            let flags = kind | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+            // SAFETY: the page is the map's, and is not used.
+            unsafe { libc::mmap(middle as _, page, libc::PROT_READ, flags, -1, 0) };
+            assert_eq!(is_file_mapping(&(middle..middle + page)), is_file);
+        }
+    }
 
     #[test]
     fn bounds_are_found_from_any_range_within() {

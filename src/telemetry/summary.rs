@@ -25,14 +25,14 @@ pub(crate) struct Summary {
     number: u64,
 }
 
-static OWED: Registry<Summary> = Registry::new();
+static PENDING: Registry<Summary> = Registry::new();
 
 /// A forked child inherits the handler, but none of the domains.
 pub(crate) fn print_at_exit(store: Weak<SharedStore>, number: u64) -> Arc<Summary> {
     extern "C" fn at_exit() {
         let _no_cancel = NoCancel::new();
         let _ = std::panic::catch_unwind(|| {
-            while let Some(summary) = OWED.try_pop() {
+            while let Some(summary) = PENDING.try_pop() {
                 summary.print();
             }
         });
@@ -43,14 +43,14 @@ pub(crate) fn print_at_exit(store: Weak<SharedStore>, number: u64) -> Arc<Summar
         unsafe { libc::atexit(at_exit) };
     }
     let summary = Arc::new(Summary { store, number });
-    OWED.insert(Arc::clone(&summary));
+    PENDING.insert(Arc::clone(&summary));
     summary
 }
 
 impl Summary {
     /// Prints at most once, since the application's own exit handlers may close the domain.
-    pub(crate) fn print_if_owed(&self) {
-        if OWED.remove(std::ptr::from_ref(self).cast()).is_some() {
+    pub(crate) fn print_if_pending(&self) {
+        if PENDING.remove(std::ptr::from_ref(self).cast()).is_some() {
             self.print();
         }
     }

@@ -78,10 +78,14 @@ fn a_region_that_has_lost_its_memory_says_so() {
             // A watch knows better than a caller who names too much.
             _ => domain.invalidate(other.at(0) as _, page()).unwrap(),
         }
-        for error in [region.check().err(), region.descriptor().err()] {
-            let error = error.expect(watch);
-            assert!(error.errno() == libc::ESTALE && error.to_string().contains("unmapped"));
-        }
+        let error = region.check().expect_err(watch);
+        assert!(error.errno() == libc::ESTALE && error.to_string().contains("unmapped"));
+        // A caller may name too much, so only a watch can take a descriptor away.
+        let expected = (watch != "manual").then_some(libc::ESTALE);
+        assert_eq!(
+            region.descriptor().err().map(|error| error.errno()),
+            expected
+        );
         intact.check().unwrap();
 
         // Memory may go once its region has ended, even under a lease.
@@ -91,6 +95,16 @@ fn a_region_that_has_lost_its_memory_says_so() {
         domain.invalidate(other.at(0) as _, page()).unwrap();
         assert_eq!(domain.stats().stale_regions, 1, "{watch}");
     }
+}
+
+#[test]
+fn a_region_gives_no_key_of_a_nic_that_came_later() {
+    let (domain, pages) = (open("watch=manual"), Pages::new(2));
+    let (_books, first) = Books::default().add_to(&domain);
+    let region = preregister(&domain, &pages, PreregisterOptions::default()).unwrap();
+    let (_books, later) = Books::default().add_to(&domain);
+    drop(acquire(&domain, later, pages.all(), WRITE).unwrap());
+    assert_eq!([first, later].map(|nic| region.pieces(nic).count()), [1, 0]);
 }
 
 #[test]

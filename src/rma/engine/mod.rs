@@ -32,7 +32,7 @@ use super::deadline::nap;
 use super::options::TeamOptions;
 use crate::space::Arena;
 use crate::sys::sync::{Guard, lock};
-use crate::{Domain, Result};
+use crate::{Domain, Error, Result};
 
 /// A waiter that has seen nothing for this long sleeps between polls.
 const SPIN_TIME: Duration = Duration::from_millis(1);
@@ -57,8 +57,12 @@ impl Engine {
         })
     }
 
+    /// It works in a closed domain, since a transfer's memory is in use until the transfer has ended.
     fn lock(&self) -> Result<Guard<'_, EngineState>> {
-        self.domain.check_usable().map(|()| lock(&self.parts.0))
+        match self.domain.is_inherited() {
+            true => Err(Error::inherited("domain")),
+            false => Ok(lock(&self.parts.0)),
+        }
     }
 
     /// Runs every task, each with the lock dropped. One at a time is taken, so that a callback

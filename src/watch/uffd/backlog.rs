@@ -1,34 +1,45 @@
 //! The events that have been read, and not yet posted.
 
 use std::collections::TryReserveError;
+use std::ops::Range;
 
 use crate::sys::uffd::Event;
 
 const CAPACITY: usize = 4096;
 
-/// Each event comes with its descriptor's number.
-pub(super) struct Backlog(Vec<(u8, Event)>);
+pub(super) struct Backlog {
+    /// Each with its descriptor's number.
+    events: Vec<(u8, Event)>,
+    /// The bounds of those for which there was no room.
+    overflow: Option<Range<usize>>,
+}
 
 impl Backlog {
     pub(super) fn new() -> Result<Self, TryReserveError> {
         let mut events = Vec::new();
         events.try_reserve_exact(CAPACITY)?;
-        Ok(Self(events))
+        Ok(Self {
+            events,
+            overflow: None,
+        })
     }
 
-    /// It never allocates. Once it is full, its last event grows into an unmap of all that is named.
-    pub(super) fn push(&mut self, number: u8, mut event: Event) {
-        if self.0.len() == CAPACITY
-            && let Some((_, last)) = self.0.pop()
-        {
-            let (one, other) = (last.bounds(), event.bounds());
-            event = Event::Unmapped(one.start.min(other.start)..one.end.max(other.end));
+    /// It never allocates.
+    pub(super) fn push(&mut self, number: u8, event: Event) {
+        if self.events.len() < CAPACITY {
+            return self.events.push((number, event));
         }
-        self.0.push((number, event));
+        let new = event.bounds();
+        let all = self.overflow.get_or_insert(new.clone());
+        *all = all.start.min(new.start)..all.end.max(new.end);
     }
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = (u8, Event)> {
-        self.0.drain(..)
+        self.events.drain(..)
+    }
+
+    pub(super) fn take_overflow(&mut self) -> Option<Range<usize>> {
+        self.overflow.take()
     }
 }
 
@@ -42,8 +53,8 @@ mod tests {
         (0..CAPACITY).for_each(|at| backlog.push(0, Event::Discarded(at..at + 1)));
         let (from, to) = (7..8, 9000..9001);
         backlog.push(1, Event::Moved { from, to });
-        let events = Vec::from_iter(backlog.drain());
-        assert_eq!(events.len(), CAPACITY);
-        assert!(matches!(&events[CAPACITY - 1].1, Event::Unmapped(range) if *range == (7..9001)));
+        backlog.push(0, Event::Unmapped(3..4));
+        assert_eq!(backlog.drain().count(), CAPACITY);
+        assert_eq!(backlog.take_overflow(), Some(3..9001));
     }
 }

@@ -82,6 +82,27 @@ impl Ranges {
         numbers.fold(0, |set, number| set | 1 << number)
     }
 
+    /// Takes from `rest` the next part that an event of this descriptor can concern.
+    ///
+    /// What another descriptor watches has events of its own. It may also be a new mapping, since
+    /// `munmap` frees an address before it raises its event.
+    pub(super) fn next_part_for(
+        &self,
+        descriptor: u8,
+        rest: &mut Range<usize>,
+    ) -> Option<Range<usize>> {
+        while rest.start < rest.end {
+            let is_others = |entry: &&Entry| entry.descriptor.is_some_and(|own| own != descriptor);
+            let other = self.overlapping(rest).iter().find(is_others);
+            let other = other.map_or(rest.end..rest.end, |entry| entry.range.clone());
+            let part = std::mem::replace(&mut rest.start, other.end)..other.start;
+            if !part.is_empty() {
+                return Some(part);
+            }
+        }
+        None
+    }
+
     pub(super) fn give_up_all(&mut self) {
         self.entries
             .iter_mut()
@@ -192,6 +213,17 @@ impl Ranges {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_event_passes_over_what_other_descriptors_watch() {
+        let mut ranges = Ranges::new(12 * SHARE).unwrap();
+        for (range, descriptor) in [(1..3, 1), (4..5, 0), (6..7, 1), (7..8, 2), (9..20, 1)] {
+            ranges.set(&range, descriptor);
+        }
+        let mut rest = 2..10;
+        let parts = std::iter::from_fn(|| ranges.next_part_for(0, &mut rest));
+        assert_eq!(Vec::from_iter(parts), [3..6, 8..9]);
+    }
 
     #[test]
     fn it_agrees_with_a_map_of_pages_and_never_grows() {

@@ -158,6 +158,15 @@ impl Reader {
                 for (number, event) in backlog.drain() {
                     self.apply(&mut watching, number, event, descriptors, no_signals);
                 }
+                if let Some(range) = backlog.take_overflow() {
+                    self.unlist(
+                        &mut watching,
+                        &range,
+                        ChangeKind::Any,
+                        descriptors,
+                        no_signals,
+                    );
+                }
                 self.end_round(no_signals);
                 attempts = 0;
             } else if ready == 0 {
@@ -187,16 +196,23 @@ impl Reader {
         descriptors: &Descriptors,
         no_signals: &NoSignals,
     ) {
-        let post = |range| self.subscribers.post(range, ChangeKind::Uffd, no_signals);
+        let post =
+            |range: &Range<usize>| self.subscribers.post(range, ChangeKind::Uffd, no_signals);
         match &event {
             Event::Discarded(range) => post(range),
             Event::Unmapped(range) => {
                 self.unmaps.fetch_add(1, Relaxed);
-                self.unlist(watching, range, ChangeKind::Uffd, descriptors, no_signals);
+                let mut rest = range.clone();
+                while let Some(part) = watching.ranges.next_part_for(number, &mut rest) {
+                    self.unlist(watching, &part, ChangeKind::Uffd, descriptors, no_signals);
+                }
             }
             // An event of its own follows if the source is unmapped.
             Event::Moved { from, to } => {
-                post(from);
+                let mut rest = from.clone();
+                while let Some(part) = watching.ranges.next_part_for(number, &mut rest) {
+                    post(&part);
+                }
                 // If the last mapping there has an event on its way, that will clear the list.
                 if !self.is_quiet(
                     watching.ranges.descriptors_under(to) & !(1 << number),

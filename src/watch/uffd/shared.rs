@@ -287,6 +287,10 @@ impl Shared {
             Some(number) => number,
             None => descriptors.of_this_thread(),
         };
+        // It may have watched an earlier mapping here that was never listed, such as a grown part.
+        self.reader
+            .is_quiet(1 << first, descriptors)
+            .then_some(())?;
         let all = with_reservation(&own);
         let number = descriptors.watch(&all, first).inspect_err(|&errno| {
             if errno == Errno::EINVAL {

@@ -146,3 +146,55 @@ CASE(a_key_death_callback_calls_back_in, "uffd module manual")
 {
 	try_every_pair(true);
 }
+
+static pthread_mutex_t big_lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static atomic_bool registering;
+static char *contested;
+
+static void take_the_big_lock(void)
+{
+	registering = true;
+	OK(pthread_mutex_lock(&big_lock));
+	OK(pthread_mutex_unlock(&big_lock));
+}
+
+static void *use_the_contested(void *domain)
+{
+	use(domain, 0, contested, PAGE);
+	return NULL;
+}
+
+CASE(a_miss_holds_the_lock_that_anothers_callback_wants, "uffd manual none")
+{
+	pinfold_domain *own = open_domain(NULL, 1);
+	pthread_t other;
+
+	contested = map(NULL, PAGE);
+	on_register = take_the_big_lock;
+	OK(pthread_mutex_lock(&big_lock));
+	other = start_thread(use_the_contested, own);
+	EVENTUALLY(registering);
+	use_the_contested(own);
+	OK(pthread_mutex_unlock(&big_lock));
+	join_thread(other);
+	OK(pinfold_domain_close(own));
+	CHECK(!counted_bytes);
+}
+
+static pinfold_domain *closed_too_soon;
+static int closing_gave;
+
+static void try_to_close(void)
+{
+	closing_gave = pinfold_domain_close(closed_too_soon);
+}
+
+CASE(a_callback_cannot_close_its_domain, "manual")
+{
+	closed_too_soon = open_domain(NULL, 1);
+	use(closed_too_soon, 0, map(NULL, PAGE), PAGE);
+	on_deregister = try_to_close;
+	OK(pinfold_flush(closed_too_soon));
+	CHECK(closing_gave == -EBUSY);
+	OK(pinfold_domain_close(closed_too_soon));
+}

@@ -155,3 +155,39 @@ CASE(the_opener_polls_in_real_time_on_its_own_cpu, "uffd module none")
 	while (!freed)
 		continue;
 }
+
+static void *grow_and_unmap(void *domain)
+{
+	while (!freed) {
+		char *buffer = map(NULL, LEN);
+
+		use(domain, 0, buffer, LEN);
+		use(domain, 0, buffer, LEN);
+		buffer = mremap(buffer, LEN, 2 * LEN, MREMAP_MAYMOVE);
+		OK(munmap(buffer, 2 * LEN));
+	}
+	return NULL;
+}
+
+/* munmap frees an address before it raises its event, and the list lacks what mremap has added. */
+CASE(a_late_event_leaves_the_next_mapping_alone, "uffd")
+{
+	pinfold_domain *domain = open_domain(NULL, 1);
+	pthread_t threads[2];
+
+	for (size_t i = 0; i < COUNT(threads); i++)
+		threads[i] = start_thread(grow_and_unmap, domain);
+	for (int i = 0; i < (in_guest() ? 100 : 5000); i++) {
+		char *buffer = map(NULL, LEN);
+		pinfold_region *region;
+
+		OK(pinfold_preregister(domain, buffer, LEN, 0, NULL, &region));
+		usleep(20);
+		OK(pinfold_region_check(region));
+		pinfold_region_release(region);
+		OK(munmap(buffer, LEN));
+	}
+	freed = true;
+	for (size_t i = 0; i < COUNT(threads); i++)
+		join_thread(threads[i]);
+}

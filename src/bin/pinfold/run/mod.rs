@@ -18,7 +18,7 @@ use pinfold::{Config, Error, Result};
 
 use self::environment::Environment;
 use self::monitor::Wish;
-use self::node::Node;
+use self::node::{Node, RemoteKeys};
 use self::program::Obstacle;
 use self::stacks::Plan;
 use crate::output::escaped;
@@ -63,14 +63,6 @@ pub(super) struct Options {
     /// The program and its arguments.
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum RemoteKeys {
-    /// It covers only its bytes and dies, as in plain verbs
-    Revoked,
-    /// It covers whole pages and keeps working, as in an MPI library's cache
-    Cached,
 }
 
 impl Options {

@@ -3,9 +3,18 @@
 use std::path::Path;
 use std::{env, fs};
 
+use clap::ValueEnum;
 use pinfold::{Config, Domain, LinkLayer, NicOptions, Result, Watch};
 
-use super::{RemoteKeys, monitor};
+use super::monitor;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum RemoteKeys {
+    /// It covers only its bytes and dies, as in plain verbs
+    Revoked,
+    /// It covers whole pages and keeps working, as in an MPI library's cache
+    Cached,
+}
 
 /// Each field is a reason, as a clause.
 #[derive(Default)]
