@@ -44,7 +44,13 @@ impl Cache {
         if config.watch == Some(Watch::Manual) {
             config.watch = Some(Watch::Auto);
         }
-        Domain::open(&config).map(|domain| Self { domain, revoked })
+        let mut domain = Domain::open(&config)?;
+        if has_first_module(&domain) && config.kernel_registration != Some(false) {
+            drop(domain);
+            config.kernel_registration = Some(false);
+            domain = Domain::open(&config)?;
+        }
+        Ok(Self { domain, revoked })
     }
 
     #[inline(always)]
@@ -70,6 +76,13 @@ impl Cache {
             bytes = bytes.saturating_mul(2);
         }
     }
+}
+
+/// The first release's module cannot give a PD back, so `ibv_dealloc_pd` would fail for good if it
+/// did the registering. It is also the only one that cannot watch a range.
+fn has_first_module(domain: &Domain) -> bool {
+    static BYTE: u8 = 1;
+    domain.watch() == Watch::Module && domain.watch_range(&BYTE, 1).is_err()
 }
 
 /// None for flags that a lease cannot express, or that verbs refuses and pinfold would complete.

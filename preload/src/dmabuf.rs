@@ -4,16 +4,15 @@
 //! looks, for as long as there is one to look at.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use pinfold::{Domain, Lease, Result};
 
 use crate::call::guarded;
+use crate::threads;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// Each takes two of the program's descriptors. Further dma-bufs are passed through.
@@ -116,10 +115,9 @@ impl DmaBufs {
         goes_on
     }
 
-    /// The thread takes none of the program's signals. `std::thread` would wait for the loader's lock.
     fn start_thread(&'static self) -> bool {
         extern "C" fn run(buffers: *mut c_void) -> *mut c_void {
-            let _ = nix::sys::prctl::set_name(c"pinfold-dmabuf");
+            let _ = nix::sys::prctl::set_name(threads::DMABUF);
             // SAFETY: it is the static reference that is passed below.
             let buffers = unsafe { &*buffers.cast::<DmaBufs>() };
             while guarded(|| Ok(buffers.drop_closed())) == Ok(true) {
@@ -127,16 +125,7 @@ impl DmaBufs {
             }
             ptr::null_mut()
         }
-        let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) else {
-            return false;
-        };
-        let (mut thread, argument) = (MaybeUninit::uninit(), ptr::from_ref(self).cast_mut());
-        // SAFETY: `run` takes that argument, and only a thread that was started is detached.
-        let is_started = unsafe {
-            libc::pthread_create(thread.as_mut_ptr(), ptr::null(), run, argument.cast()) == 0
-                && libc::pthread_detach(thread.assume_init()) == 0
-        };
-        let _ = mask.thread_set_mask();
-        is_started
+        // SAFETY: `run` takes that argument.
+        unsafe { threads::spawn(run, ptr::from_ref(self).cast_mut().cast()) }.is_ok()
     }
 }

@@ -7,6 +7,7 @@ use nix::errno::Errno;
 
 use crate::call::{created, creating, is_nested, with_status};
 use crate::ffi::*;
+use crate::fork_init::fork_init;
 use crate::lifetime;
 use crate::process::Process;
 use crate::proxy::{Proxy, Request};
@@ -204,6 +205,11 @@ unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
         lifetime::leave_device(context);
         Verbs::serving(context)?.ibv_close_device(context)
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ibv_fork_init() -> c_int {
+    with_status(fork_init)
 }
 
 /// Queues count against the same limits as idle regions do: locked memory, and the rdma cgroup's.

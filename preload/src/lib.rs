@@ -11,6 +11,7 @@
 
 mod cache;
 mod call;
+mod callers;
 mod dmabuf;
 mod exports;
 #[allow(
@@ -22,6 +23,7 @@ mod exports;
 #[rustfmt::skip]
 #[path = "../../src/sys/verbs/bindings.rs"]
 mod ffi;
+mod fork_init;
 mod heap;
 mod lifetime;
 mod monitor;
@@ -31,4 +33,5 @@ mod process;
 mod provider;
 mod proxy;
 mod register;
+mod threads;
 mod verbs;

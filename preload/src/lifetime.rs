@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::{self, NonNull};
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 
@@ -16,6 +17,8 @@ const CHANGE_TRANSLATION: c_int = 1;
 const REREG_REFUSED: c_int = -1;
 /// `IBV_REREG_MR_ERR_DO_FORK_OLD`: the new MR is valid.
 const REREG_DONE_BUT_FOR_FORK: c_int = -3;
+/// A thread that is preempted in a hit on another PD makes this one look busy until it runs again.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// `ibv_rereg_mr` of a proxy. A cached MR is shared, so the change is made to a real one in its
 /// place, and the outcome is libibverbs' own.
@@ -70,13 +73,16 @@ fn withdraw(process: &Process, pd: *mut ibv_pd) -> Result<(), Errno> {
     };
     // Ahead of the removal, after which another PD may take the number.
     process.pds.serve(nic, ptr::null_mut());
-    match cache.domain.remove_nic(nic) {
-        Err(error) if error.errno() == libc::EBUSY => {
+    let deadline = Instant::now() + PATIENCE;
+    while (cache.domain.remove_nic(nic)).is_err_and(|error| error.errno() == libc::EBUSY) {
+        if Proxy::any_on(pd) || Instant::now() > deadline {
             process.pds.serve(nic, pd);
-            Err(Errno::EBUSY)
+            return Err(Errno::EBUSY);
         }
-        _ => Ok(()),
+        // Among many threads one is always in such a hit, unless they move to new regions.
+        let _ = cache.domain.invalidate(ptr::null(), usize::MAX);
     }
+    Ok(())
 }
 
 /// `ibv_dealloc_pd`, where `free` is the rest of it.

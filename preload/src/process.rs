@@ -12,6 +12,7 @@ use crate::call::forget_other_threads;
 use crate::dmabuf::DmaBufs;
 use crate::heap::try_box;
 use crate::pds::Pds;
+use crate::threads;
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(ptr::null_mut());
 
@@ -56,6 +57,7 @@ impl Process {
             && let Some(cache) = Cache::open()
         {
             let _ = self.cache.set(cache);
+            threads::note_open_cache();
         }
         self.cache()
     }

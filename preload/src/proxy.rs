@@ -177,18 +177,23 @@ impl Proxy {
         })
     }
 
+    fn all_on(pd: *mut ibv_pd) -> impl Iterator<Item = *mut Self> {
+        // SAFETY: proxies are never freed, and any thread may read this field.
+        let is_its = move |&proxy: &*mut Self| unsafe { (*proxy).leased_on.load(Acquire) } == pd;
+        POOL.all().map(NonNull::as_ptr).filter(is_its)
+    }
+
+    /// Whether the program has an MR on this PD that is a lease.
+    pub(crate) fn any_on(pd: *mut ibv_pd) -> bool {
+        Self::all_on(pd).next().is_some()
+    }
+
     /// Releases the leases on a PD whose device is being closed, which destroys its MRs.
     ///
     /// # Safety
     /// No thread is using that PD or its MRs.
     pub(crate) unsafe fn release_all(pd: *mut ibv_pd) {
-        for proxy in POOL.all().map(NonNull::as_ptr) {
-            // SAFETY: proxies are never freed, and those of this PD are the caller's.
-            unsafe {
-                if (*proxy).leased_on.load(Acquire) == pd {
-                    drop(Self::empty(proxy));
-                }
-            }
-        }
+        // SAFETY: the caller's promise.
+        Self::all_on(pd).for_each(|proxy| drop(unsafe { Self::empty(proxy) }));
     }
 }

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use crate::ffi::*;
 use crate::heap::try_box;
 
-const SONAME: &CStr = c"libibverbs.so.1";
+pub(crate) const SONAME: &CStr = c"libibverbs.so.1";
 
 /// The start of `struct ibv_mr_init_attr`, which is newer than the bindings.
 #[repr(C)]

@@ -98,6 +98,8 @@ fn programs_see_plain_verbs_and_leave_nothing_behind() {
         "close-early",
         "many-pds",
         "threads",
+        "main-ends-first",
+        "main-ends-later",
     ] {
         let expected = Outcome::of(&mut plain("verbs-test", test)).printed;
         for keys in KEYS {
@@ -154,6 +156,11 @@ fn freed_pds_make_way_for_others() {
         run("many-pds", "cached").counter("registrations"),
         [2 * (64 + 5)]
     );
+}
+
+#[test]
+fn hits_on_other_pds_do_not_keep_one_from_being_freed() {
+    assert_eq!(run("pds-in-threads", "cached").counter("regions"), [0]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ same_as_plain() {
 	local plain=/tmp/plain-$1 printed
 	export VERBS_TEST=$1
 	[ -e "$plain" ] || as_user "${@:3}" >"$plain" || fail "$1 fails without the preload"
-	printed=$(as_user env "LD_PRELOAD=$BIN/libpinfold_preload.so" "PINFOLD_REMOTE_KEYS=$2" PINFOLD_STATS=1 \
+	printed=$(as_user timeout -s KILL "${HANG_SECONDS:-120}" env "LD_PRELOAD=$BIN/libpinfold_preload.so" "PINFOLD_REMOTE_KEYS=$2" PINFOLD_STATS=1 \
 		"${@:3}" 2>"$log") || show_and_fail "$1 failed, with $2 keys"
 	[ "$printed" = "$(<"$plain")" ] || fail "$1, with $2 keys: $(diff "$plain" - <<<"$printed")"
 	check_served "$1"
@@ -21,12 +21,13 @@ stack=ucx watch=module
 if [ "$VM_KERNEL" = 6.1 ]; then
 	stack=libfabric watch=uffd
 	unload_module
+	shrink_fabric_pools
 fi
 
-for test in errors dlvsym close-early fork room-in-memlock; do
+for test in errors dlvsym close-early fork fork-safe room-in-memlock; do
 	for keys in revoked cached; do same_as_plain $test $keys "$STACKS/verbs-test"; done
 done
-for test in reach relaxed other-iova threads; do same_as_plain $test revoked "$STACKS/verbs-test"; done
+for test in reach relaxed other-iova threads main-ends-first main-ends-later; do same_as_plain $test revoked "$STACKS/verbs-test"; done
 for keys in revoked cached; do
 	same_as_plain remapped $keys "$STACKS/host" "$STACKS/plug-in.so"
 	[ "$(total registrations)" = 5 ] || show_and_fail "the plug-in's buffers were not cached"

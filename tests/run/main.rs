@@ -120,6 +120,13 @@ fn status_signals_and_streams_are_the_programs_own() {
     assert_eq!(killed.signal(), Some(libc::SIGPIPE));
     finish(&mut install.run(&["no-such-program"]), 127);
     finish(&mut install.run(&["/dev/null"]), 126);
+    let (variables, _) = finish(&mut install.run(&["--dry-run", "no-such-program"]), 0);
+    assert!(variables.contains("LD_PRELOAD="), "{variables}");
+    let script = install.0.path().join("script");
+    let write = format!("echo '#!/no/such/shell' >{script:?}; chmod +x {script:?}");
+    finish(Command::new("sh").args(["-c", &write]), 0);
+    let (_, errors) = finish(&mut install.run(&[script.to_str().unwrap()]), 127);
+    assert!(errors.contains("install the interpreter"), "{errors}");
 
     let report = "env --list-signal-handling ls /proc/self/fd 2>&1";
     for setup in [":", "trap '' PIPE HUP; exec <&-"] {

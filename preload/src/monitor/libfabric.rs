@@ -1,12 +1,12 @@
 //! What is needed of libfabric's ABI, and the functions that a call would have reached.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::{MaybeUninit, transmute};
+use std::mem::transmute;
 use std::ptr;
 
+use crate::callers;
+
 pub(super) const CLASS_MEM_MONITOR: usize = 23;
-/// Enough to get past this library's own frames.
-const CALLERS: usize = 32;
 
 /// `struct fid`.
 #[repr(C)]
@@ -72,39 +72,22 @@ pub(super) struct Libfabric {
 }
 
 impl Libfabric {
-    /// The copy that the loader would have bound the caller to. A plug-in's is not in the global
-    /// scope, and a Python wheel may bring one under another name.
+    /// The copy that the loader would have bound the caller to.
     pub(super) fn of_caller() -> Option<Self> {
-        let found = Self::in_scope(libc::RTLD_NEXT).or_else(|| {
-            let mut frames = [ptr::null_mut(); CALLERS];
-            // SAFETY: it writes no more than it is told to.
-            let count = unsafe { libc::backtrace(frames.as_mut_ptr(), CALLERS as c_int) };
-            let callers = frames[..count as usize].iter().copied().filter_map(path_of);
-            (callers.chain([c"libfabric.so.1".as_ptr()])).find_map(Self::beneath)
-        })?;
+        let found = callers::find(c"libfabric.so.1", Self::in_scope)?;
         // The monitor's thread and the handler at exit call into it.
-        path_of(found.version as *mut c_void).map(reopen);
+        callers::keep_loaded(found.version as *mut c_void);
         Some(found)
-    }
-
-    /// Among a loaded object and those that it depends on.
-    fn beneath(path: *const c_char) -> Option<Self> {
-        let object = Some(reopen(path)).filter(|object| !object.is_null())?;
-        let found = Self::in_scope(object);
-        // SAFETY: it undoes `reopen`, and whoever loaded the object still has it.
-        unsafe { libc::dlclose(object) };
-        found
     }
 
     fn in_scope(scope: *mut c_void) -> Option<Self> {
         // SAFETY: the scope is open.
         let find = |name: &CStr| unsafe { libc::dlsym(scope, name.as_ptr()) };
-        let fabric = find(c"fi_fabric");
-        (path_of(fabric) != path_of(Self::of_caller as *mut c_void)).then_some(())?;
+        let fabric = callers::others_symbol(scope, c"fi_fabric")?;
         // SAFETY: each symbol is null or has the header's signature.
         unsafe {
             Some(Self {
-                fabric: transmute::<*mut c_void, Option<Fabric>>(fabric)?,
+                fabric: transmute::<*mut c_void, Fabric>(fabric),
                 open: transmute::<*mut c_void, Option<Open>>(find(c"fi_open")),
                 version: transmute::<*mut c_void, Option<Version>>(find(c"fi_version"))?,
             })
@@ -141,17 +124,4 @@ impl Libfabric {
             status
         }
     }
-}
-
-/// The loader's name for the object that holds `code`.
-fn path_of(code: *mut c_void) -> Option<*const c_char> {
-    let mut found = MaybeUninit::<libc::Dl_info>::uninit();
-    // SAFETY: `dladdr` fills `found` when it succeeds.
-    unsafe { (libc::dladdr(code, found.as_mut_ptr()) != 0).then(|| found.assume_init().dli_fname) }
-}
-
-/// A handle on an object that is loaded, or null.
-fn reopen(path: *const c_char) -> *mut c_void {
-    // SAFETY: the path is a string, and with NOLOAD no code is run.
-    unsafe { libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
 }

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use std::{hint, ptr};
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::subscriptions::{Span, Subscriptions};
 use crate::heap::try_box;
+use crate::threads;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// Between the steps of a sweep, so that libfabric's hits get the lock.
@@ -57,11 +57,7 @@ impl Notifier {
         extern "C" fn run(notifier: *mut c_void) -> *mut c_void {
             // SAFETY: it is never freed.
             let notifier = unsafe { &*notifier.cast::<Notifier>() };
-            // SAFETY: the name is short enough, and nobody joins this thread.
-            unsafe {
-                libc::pthread_setname_np(libc::pthread_self(), c"pinfold-monitor".as_ptr());
-                libc::pthread_detach(libc::pthread_self());
-            }
+            let _ = nix::sys::prctl::set_name(threads::MONITOR);
             // Its arena is mapped now, and not later in a hole that the program is about to fill.
             drop(hint::black_box(try_box(0u8)));
             notifier.enter(Phase::Working);
@@ -78,14 +74,8 @@ impl Notifier {
             changed: Condvar::new(),
             notify: leak(notify)?,
         })?;
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-        let argument = ptr::from_ref(notifier).cast_mut().cast();
         // SAFETY: `run` takes a notifier.
-        let status = unsafe { libc::pthread_create(&mut 0, ptr::null(), run, argument) };
-        let _ = mask.thread_set_mask();
-        if status != 0 {
-            return Err(Errno::from_raw(status));
-        }
+        unsafe { threads::spawn(run, ptr::from_ref(notifier).cast_mut().cast()) }?;
         let is_starting = |state: &mut State| state.phase == Phase::Starting;
         drop(notifier.changed.wait_while(notifier.lock(), is_starting));
         Ok(notifier)

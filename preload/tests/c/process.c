@@ -1,6 +1,8 @@
 /* Threads, cancellation and fork. */
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -49,6 +51,44 @@ static void threads(void)
 	for (int i = 0; i < THREADS; i++)
 		CHECK(!pthread_join(traders[i], NULL));
 	CHECK(!ibv_dereg_mr(last));
+	rig_close(&rig);
+}
+
+static atomic_int freeing;
+
+static void *free_pds(void *memory)
+{
+	for (int round = 0; round < 2000; round++) {
+		struct ibv_pd *pd = ibv_alloc_pd(rig.context);
+
+		CHECK(!ibv_dereg_mr(ibv_reg_mr(pd, memory, LEN, LOCAL)) && !ibv_dealloc_pd(pd));
+	}
+	freeing--;
+	return NULL;
+}
+
+static void *keep_hitting(void *memory)
+{
+	struct ibv_pd *pd = ibv_alloc_pd(rig.context);
+
+	while (freeing)
+		CHECK(!ibv_dereg_mr(ibv_reg_mr(pd, memory, LEN, LOCAL)));
+	CHECK(!ibv_dealloc_pd(pd));
+	return NULL;
+}
+
+/* A PD with no MR can be freed, while other threads register the same pages on theirs. */
+static void pds_in_threads(void)
+{
+	pthread_t all[4 * THREADS];
+	char *memory = map(LEN);
+
+	rig = rig_open();
+	freeing = THREADS;
+	for (int i = 0; i < 4 * THREADS; i++)
+		CHECK(!pthread_create(&all[i], NULL, i < THREADS ? free_pds : keep_hitting, memory));
+	for (int i = 0; i < 4 * THREADS; i++)
+		CHECK(!pthread_join(all[i], NULL));
 	rig_close(&rig);
 }
 
@@ -106,4 +146,66 @@ static void forked(void)
 	rig_close(&rig);
 }
 
-const struct test process_tests[] = { { "threads", threads }, { "cancelled", cancelled }, { "fork", forked }, {} };
+static void check_child_reads(const char *byte)
+{
+	int status;
+
+	if (fork() == 0)
+		_exit(*byte != 1);
+	CHECK(wait(&status) > 0 && status == 0);
+}
+
+/* UCX and Open MPI call ibv_fork_init. A child must still get all that is in no MR. */
+static void fork_safe(void)
+{
+	char *memory = memset(map(LEN), 1, LEN), *moved = map(LEN);
+	struct ibv_mr *held;
+
+	CHECK(!ibv_fork_init());
+	rig = rig_open();
+	CHECK(!ibv_dereg_mr(ibv_reg_mr(rig.pd, memory, LEN, REMOTE)));
+	CHECK(held = ibv_reg_mr(rig.pd, memory, 64, LOCAL));
+	check_child_reads(memory + LEN - 1);
+	CHECK(!ibv_dereg_mr(held) && !ibv_dereg_mr(ibv_reg_mr(rig.pd, memory, LEN, REMOTE)));
+	CHECK(mremap(memory, LEN, LEN, MREMAP_MAYMOVE | MREMAP_FIXED, moved) == moved);
+	check_child_reads(moved);
+	rig_close(&rig);
+}
+
+static void *outlive(void *main_thread)
+{
+	char *from = map(LEN), *to = map(LEN);
+
+	CHECK(!pthread_join((pthread_t)main_thread, NULL));
+	if (!rig.pd)
+		rig = rig_open();
+	transfer(&rig, from, to);
+	usleep(300 * 1000);
+	remap(to, LEN);
+	transfer(&rig, from, to);
+	rig_close(&rig);
+	printf("the last thread has finished\n");
+	return NULL;
+}
+
+/* The process ends with its last thread, which is also the first to register. */
+static void main_ends_first(void)
+{
+	pthread_t thread;
+
+	CHECK(!pthread_create(&thread, NULL, outlive, (void *)pthread_self()));
+	pthread_exit(NULL);
+}
+
+static void main_ends_later(void)
+{
+	rig = rig_open();
+	transfer(&rig, map(LEN), map(LEN));
+	main_ends_first();
+}
+
+const struct test process_tests[] = {
+	{ "threads", threads }, { "cancelled", cancelled }, { "fork", forked }, { "fork-safe", fork_safe },
+	{ "main-ends-first", main_ends_first }, { "main-ends-later", main_ends_later },
+	{ "pds-in-threads", pds_in_threads }, {},
+};

@@ -3,10 +3,7 @@
 # shellcheck source=preload/tests/stacks/lib.sh
 . preload/tests/stacks/lib.sh
 
-# Open MPI gives each rank another NIC, and the guest's NICs cannot reach each other.
-export FI_VERBS_DEVICE_NAME=rxe0
-# The default pools take minutes to fill under emulation.
-export FI_OFI_RXM_{MSG_,}{RX,TX}_SIZE=16 FI_OFI_RXM_BUFFER_SIZE=1024
+shrink_fabric_pools
 # A small cache, so that the monitor's budget is passed.
 ENTRIES=16
 SMALL=(env "FI_MR_CACHE_MAX_COUNT=$ENTRIES")

@@ -7,9 +7,15 @@ STACKS=$(dirname "$BIN")/stacks
 IP=10.77.0.1
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 FI_UNIVERSE_SIZE=4
 export UCX_TLS=rc_verbs,ud_verbs,self UCX_NET_DEVICES=rxe0:1 UCX_UD_VERBS_ETH_DGID_CHECK=n
+# Else Open MPI gives each rank another NIC, and the guest's NICs cannot reach each other.
+export FI_VERBS_DEVICE_NAME=rxe0
 modprobe rdma_ucm
 trap 'rmmod rdma_ucm 2>/dev/null || true' EXIT
 log=$(mktemp)
+
+# The default pools take minutes to fill under emulation. The queues of messages keep their length:
+# short ones make rxm send credits, and one that arrives as it closes the connection crashes it.
+shrink_fabric_pools() { export FI_OFI_RXM_{RX,TX}_SIZE=16 FI_OFI_RXM_BUFFER_SIZE=1024; }
 
 # on KEYS: sets `launcher` to the words that put a program on pinfold, or with `own`, on its own cache.
 on() {
@@ -50,13 +56,13 @@ pair() {
 		server+=("${!i}")
 	done
 	: >"$log"
-	timeout 300 "${launcher[@]}" "${server[@]}" &>>"$log" &
+	timeout -k 5 300 "${launcher[@]}" "${server[@]}" &>>"$log" &
 	pid=$!
 	until $ready; do
 		kill -0 $pid 2>/dev/null || show_and_fail "the server of ${server[*]} ended early"
 		sleep 0.2
 	done
-	timeout 300 "${launcher[@]}" "${@:i+1}" &>>"$log" || show_and_fail "the client of ${server[*]} failed"
+	timeout -k 5 300 "${launcher[@]}" "${@:i+1}" &>>"$log" || show_and_fail "the client of ${server[*]} failed"
 	wait $pid || show_and_fail "the server of ${server[*]} failed"
 	check_served "${server[0]}"
 	echo "$watch, $keys: ${server[*]}: $(total hits) hits, $(total registrations) registrations"
@@ -79,7 +85,7 @@ mpi() {
 	libfabric) over=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm') ;;
 	esac
 	on "$3"
-	timeout 600 "${run[@]}" -np 2 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca btl self \
+	timeout -k 5 600 "${run[@]}" -np 2 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca btl self \
 		"${over[@]}" "${launcher[@]}" "${@:4}" &>"$log" || show_and_fail "Open MPI $1 over $2 failed, with $3 keys"
 	[ "$3" = own ] || check_served "Open MPI $1 over $2"
 }

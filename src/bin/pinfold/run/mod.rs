@@ -46,7 +46,8 @@ const LOCAL_RANKS: [&str; 4] = [
   pinfold run --dry-run ./app                   show the variables that it would set
 
 Exit status:
-  The program's own; or 125 if pinfold fails, 126 if the program cannot be run, 127 if it is not found.")]
+  The program's own; or 2 for a wrong option, 125 if pinfold fails, 126 if the program cannot be run,
+  127 if it is not found.")]
 pub(super) struct Options {
     /// What becomes of a remote key at ibv_dereg_mr [default: $PINFOLD_REMOTE_KEYS, or revoked]
     #[arg(long, value_name = "WHAT", ignore_case = true)]
@@ -93,14 +94,14 @@ pub(super) fn run(options: &Options) -> ExitCode {
         Ok(environment) => {
             let errno = exec::replace_with(&options.command, &environment);
             let error = Error::system(errno, format!("cannot run {name:?}"));
-            (
-                if error.errno() == libc::ENOENT {
-                    127
-                } else {
-                    126
-                },
-                error,
-            )
+            match error.errno() {
+                libc::ENOENT if program::locate(name).is_some() => (
+                    127,
+                    error.remedy("install the interpreter or loader that it names"),
+                ),
+                libc::ENOENT => (127, error),
+                _ => (126, error),
+            }
         }
         Err(error) => (125, error),
     };
@@ -117,11 +118,12 @@ fn prepare(options: &Options) -> Result<Environment> {
     if keys == RemoteKeys::Cached {
         environment.set(REMOTE_KEYS, "cached");
     }
-    let Some(path) = program::locate(name) else {
+    let path = program::locate(name);
+    if path.is_none() && !options.dry_run {
         // Starting it will say what is wrong.
         return Ok(environment);
-    };
-    let obstacle = program::obstacle(&path);
+    }
+    let obstacle = path.as_deref().and_then(program::obstacle);
     // The programs that it starts may take the library, unless their loader would complain of it.
     if !obstacle.as_ref().is_some_and(Obstacle::refuses_library) {
         preload::add(&library, &mut environment)?;
