@@ -65,6 +65,10 @@ pub(crate) fn of_mapping(pages: &Range<usize>) -> nix::Result<Option<Range<usize
     Ok(Some(start - gallop(start / page, below)? * page..end))
 }
 
+pub(crate) fn is_mapped(page: usize) -> bool {
+    lies_in_one_mapping(&(page..page.saturating_add(page_size()))) == Ok(true)
+}
+
 /// Whether one mapping ends at `addr`, and another begins.
 pub(crate) fn is_seam(addr: usize) -> bool {
     let (below, above) = (addr.saturating_sub(page_size()), addr + page_size());

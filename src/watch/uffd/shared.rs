@@ -195,12 +195,14 @@ impl Shared {
                 rest.start = end;
                 continue;
             }
-            let mut attempts = 0..ARMING_ATTEMPTS;
+            let (mut attempts, mut last) = (0..ARMING_ATTEMPTS, None);
             rest.start = loop {
                 attempts.next()?;
                 self.check_room(&rest)?;
                 let mapping = self.survey.candidate(&rest, &mut refusals)?;
-                if self.arm_mapping(&mapping, &rest, &mut refusals)? {
+                let is_confirmed =
+                    last.replace(mapping.range.clone()).as_ref() == Some(&mapping.range);
+                if self.arm_mapping(&mapping, is_confirmed, &rest, &mut refusals)? {
                     break mapping.range.end;
                 }
             };
@@ -242,10 +244,23 @@ impl Shared {
         self.reader.forget(watching, range, kind, &self.descriptors);
     }
 
+    /// Whether watching `own` may have cut a mapping that another thread made since the survey, which
+    /// `mremap` would then refuse. No new mapping can lie across an end of the caller's pages.
+    fn may_have_cut(&self, own: &Range<usize>, pages: &Range<usize>) -> bool {
+        let below = (own.start < pages.start).then(|| own.start.wrapping_sub(page_size()));
+        let above = (own.end > pages.end).then_some(own.end);
+        [below, above].into_iter().flatten().any(|page| {
+            self.survey.may_be_plain(page)
+                && !self.descriptors.is_watched(&(page..page + page_size()))
+        })
+    }
+
     /// False if another thread changed the mapping meanwhile. None if it cannot be watched.
+    /// It `is_confirmed` if two surveys gave these bounds.
     fn arm_mapping(
         &self,
         mapping: &Candidate,
+        is_confirmed: bool,
         pages: &Range<usize>,
         refusals: &mut Refusals,
     ) -> Option<bool> {
@@ -303,6 +318,11 @@ impl Shared {
             refusals.add(&mapping.range, false);
             let _ = descriptors.get(number)?.unwatch(&all);
             return None;
+        }
+        let has_one_owner = is_main_heap || reservation.is_some() || mapping.is_program_data;
+        if !is_confirmed && !has_one_owner && self.may_have_cut(&own, pages) {
+            let _ = descriptors.get(number)?.unwatch(&all);
+            return Some(false);
         }
         self.record(&own, &all, number)
     }

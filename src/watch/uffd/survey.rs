@@ -200,6 +200,14 @@ impl Survey {
         })
     }
 
+    /// Whether a page may be readable, private and anonymous.
+    pub(super) fn may_be_plain(&self, page: usize) -> bool {
+        if !self.can_query {
+            return bounds::is_mapped(page);
+        }
+        matches!(self.maps.query(page), Ok(Some(mapping)) if mapping.readable && mapping.is_private_anonymous())
+    }
+
     /// The reserved part of a thread's heap, if `mapping` is its used part. Watched together, they
     /// stay two mappings as the heap grows.
     pub(super) fn reservation_after(&self, mapping: &Range<usize>) -> Option<Range<usize>> {

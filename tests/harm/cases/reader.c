@@ -158,13 +158,17 @@ CASE(the_opener_polls_in_real_time_on_its_own_cpu, "uffd module none")
 
 static void *grow_and_unmap(void *domain)
 {
-	while (!freed) {
-		char *buffer = map(NULL, LEN);
+	for (size_t step = 0; !freed; step++) {
+		size_t len = (1 + step % 13) * PAGE;
+		char *buffer = map(NULL, len), *grown;
 
-		use(domain, 0, buffer, LEN);
-		use(domain, 0, buffer, LEN);
-		buffer = mremap(buffer, LEN, 2 * LEN, MREMAP_MAYMOVE);
-		OK(munmap(buffer, 2 * LEN));
+		*buffer = 1;
+		/* Hits keep the watch from backing off. */
+		for (int i = 0; i < 20; i++)
+			use(domain, 0, buffer, len);
+		grown = mremap(buffer, len, 4 * len, MREMAP_MAYMOVE);
+		/* Another thread's arming can cut it for a moment. */
+		OK(grown == MAP_FAILED ? munmap(buffer, len) : munmap(grown, 4 * len));
 	}
 	return NULL;
 }
@@ -173,19 +177,20 @@ static void *grow_and_unmap(void *domain)
 CASE(a_late_event_leaves_the_next_mapping_alone, "uffd")
 {
 	pinfold_domain *domain = open_domain(NULL, 1);
-	pthread_t threads[2];
+	pthread_t threads[4];
 
 	for (size_t i = 0; i < COUNT(threads); i++)
 		threads[i] = start_thread(grow_and_unmap, domain);
-	for (int i = 0; i < (in_guest() ? 100 : 5000); i++) {
-		char *buffer = map(NULL, LEN);
+	for (int i = 0; i < (in_guest() ? 100 : 1500); i++) {
+		size_t len = (1 + i % 11) * PAGE;
+		char *buffer = map(NULL, len);
 		pinfold_region *region;
 
-		OK(pinfold_preregister(domain, buffer, LEN, 0, NULL, &region));
-		usleep(20);
+		OK(pinfold_preregister(domain, buffer, len, 0, NULL, &region));
+		sched_yield();
 		OK(pinfold_region_check(region));
 		pinfold_region_release(region);
-		OK(munmap(buffer, LEN));
+		OK(munmap(buffer, len));
 	}
 	freed = true;
 	for (size_t i = 0; i < COUNT(threads); i++)
