@@ -188,19 +188,21 @@ impl<T: Payload> RegionRef<'_, T> {
             return Some(self.region.keys());
         }
         std::hint::cold_path();
+        if !mode.is_probed() {
+            self.set_nic(query.nic);
+            return self.payload().other_keys(query.nic);
+        }
         // A region with relaxed ordering is always probed, so only this branch can meet one.
-        if mode.is_probed()
-            && !(has_ordering(self.rights(), query.rights) && self.passes(mode, probe))
-        {
+        if !has_ordering(self.rights(), query.rights) {
             return None;
         }
-        match mode.is_probed() && mode.nic() == query.nic {
-            true => Some(self.region.keys()),
-            false => {
-                self.set_nic(query.nic);
-                self.payload().other_keys(query.nic)
-            }
+        if mode.nic() == query.nic {
+            return self.passes(mode, probe).then(|| self.region.keys());
         }
+        // Ahead of the probe, during which this would else count as a lease on the first NIC.
+        self.set_nic(query.nic);
+        self.passes(mode, probe)
+            .then(|| self.payload().other_keys(query.nic))?
     }
 }
 
