@@ -33,13 +33,16 @@ impl Pagemap {
     pub(crate) fn page_at(&self, addr: usize) -> Page {
         const PRESENT: u64 = 1 << 63;
         const FILE_OR_SHARED: u64 = 1 << 61;
+        const EXCLUSIVE: u64 = 1 << 56;
         let mut entry = [0; size_of::<u64>()];
         let offset = (addr / page_size() * entry.len()) as u64;
         let _ = self.0.read_exact_at(&mut entry, offset);
-        match u64::from_ne_bytes(entry) & (PRESENT | FILE_OR_SHARED) {
-            0 => Page::Unknown,
-            PRESENT => Page::Anonymous,
-            _ => Page::File,
+        let is = |flag: u64| u64::from_ne_bytes(entry) & flag != 0;
+        match (is(PRESENT), is(FILE_OR_SHARED)) {
+            (true, false) => Page::Anonymous,
+            // The huge zero page passes for a file's too, but is never exclusive.
+            (_, true) if is(EXCLUSIVE) => Page::File,
+            _ => Page::Unknown,
         }
     }
 

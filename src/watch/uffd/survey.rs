@@ -41,10 +41,19 @@ struct Refusal {
 }
 
 /// The last refusals.
-#[derive(Default)]
 pub(super) struct Refusals {
-    ring: [Refusal; 32],
+    /// Enough for a segment of each rank on a large node.
+    ring: [Refusal; 256],
     next: usize,
+}
+
+impl Default for Refusals {
+    fn default() -> Self {
+        Self {
+            ring: std::array::from_fn(|_| Refusal::default()),
+            next: 0,
+        }
+    }
 }
 
 impl Refusals {
