@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # pinfold doctor and pinfold stat. Each fault is made, found, and mended by the doctor's own command.
+# usual kernel: 6.12
 # host: cc -Iuapi -o "$BIN/job" tests/cli/job.c -L"$BIN" -lpinfold
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

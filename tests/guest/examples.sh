@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # The examples that bring their own PD and queue pair, under each watch that a node may get.
+# usual kernel: 6.1
 # host: cc -O2 -Wall -Wextra -Werror -Iuapi examples/own_queue_pair.c -L"$BIN" -lpinfold -libverbs -o "$BIN/examples/own_queue_pair_c"
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

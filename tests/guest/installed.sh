@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Programs built outside the checkout against the installed product, with and without the module.
+# usual kernel: 6.1
 # host: tools/stages/installed
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # pinfold pingpong on Soft-RoCE. It fails by itself if any byte arrives wrong.
+# usual kernel: 6.12
 # host: tests/drivers/build "$BIN/drivers"
 . tests/guest/lib.sh
 
