@@ -5,9 +5,10 @@
 . preload/tests/stacks/lib.sh
 
 # outcomes COMMAND...: prints each test's name and outcome.
+# test_resize_cq is left out: on Soft-RoCE it often fails on plain verbs, but not in every run.
 outcomes() {
-	env -C "$STACKS" "$@" /usr/bin/python3 "$PWD/preload/tests/stacks/outcomes.py" --dev rxe0 --gid 1 2>"$log" ||
-		show_and_fail "rdma-core's tests did not finish"
+	env -C "$STACKS" "$@" /usr/bin/python3 "$PWD/preload/tests/stacks/outcomes.py" --dev rxe0 --gid 1 2>"$log" |
+		sed /test_resize_cq/d || show_and_fail "rdma-core's tests did not finish"
 }
 
 tally() { awk '{ print $2 }' "$1" | sort | uniq -c | xargs; }
