@@ -127,6 +127,7 @@ fn a_put_to_an_unmapped_segment_fails() {
     me.endpoint.put(&me.next(), 0, &[1; 100]).unwrap();
     me.barrier();
     assert_holds(&segment, 0, &[1; 100]);
+    me.barrier();
     let next = me.next();
     if me.rank == 1 {
         pages.renew(0..1, 0);
