@@ -2,18 +2,30 @@
 
 use std::fmt;
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::exchange::{AllGather, VERSION};
+use super::lobby::admit;
+use super::lookup::look_up;
 use crate::error::errno_of;
 use crate::rma::deadline::{Deadline, nap};
-use crate::rma::errors::garbled;
-use crate::wire::{Reader, packed};
+use crate::sys::fork::PerProcess;
+use crate::sys::sync::lock;
+use crate::wire::packed;
 use crate::{Error, ErrorKind, Result};
 
 const RETRY: Duration = Duration::from_millis(10);
-const HELLO_LEN: usize = 24;
+
+static MEETING_ADDRESS: PerProcess<Mutex<Option<IpAddr>>> = PerProcess::new();
+
+/// This process's own address in the last job of several ranks that it joined. A forked child has
+/// joined none.
+#[allow(dead_code)]
+pub(in crate::rma) fn meeting_address() -> Option<IpAddr> {
+    *lock(MEETING_ADDRESS.existing()?)
+}
 
 /// An [`AllGather`] for jobs that have no other. Rank 0 listens, and the others connect to it.
 ///
@@ -74,7 +86,8 @@ impl TcpGather {
     /// Meets the other ranks. Rank 0 listens on `address`, such as `"10.0.0.1:7471"`, and on no
     /// other, until all have connected. Ranks may start in any order.
     ///
-    /// `timeout` limits this call and each later one, whatever signals arrive.
+    /// `timeout` limits this call, with its look-up of a name, and each later one, whatever signals
+    /// arrive. Whatever else connects to rank 0's port is ignored.
     pub fn join(
         address: impl ToSocketAddrs,
         rank: u32,
@@ -87,11 +100,8 @@ impl TcpGather {
                     .remedy("ranks count from 0"),
             );
         }
-        let addresses = address.to_socket_addrs().map_err(|error| {
-            Error::invalid(format!("cannot use that address for rank 0 ({error})"))
-                .remedy("write it as host:port")
-        })?;
-        let addresses: Vec<_> = addresses.collect();
+        let deadline = Deadline::after(timeout);
+        let addresses = look_up(address, deadline)?;
         let streams = match rank {
             _ if size == 1 => Vec::new(),
             0 => {
@@ -99,98 +109,41 @@ impl TcpGather {
                     Error::system(error, format!("cannot listen on {addresses:?}"))
                         .remedy("give an address of rank 0's machine, and a free port")
                 })?;
-                return Self::host(listener, size, timeout);
+                admit(listener, size, deadline)?
             }
             _ => vec![connect(
                 &addresses,
                 [VERSION, rank.into(), size.into()],
-                Deadline::after(timeout),
+                deadline,
             )?],
         };
-        Ok(Self {
-            rank,
-            size,
-            timeout,
-            streams,
-        })
+        Ok(Self::joined(rank, size, timeout, streams))
     }
 
     /// As [`join`](Self::join) for rank 0, with a socket of the caller's, whose port the system
     /// may have chosen.
     pub fn host(listener: TcpListener, size: u32, timeout: Duration) -> Result<Self> {
-        let deadline = Deadline::after(timeout);
-        let failed = |error| {
-            Error::system(error, "cannot accept the ranks")
-                .remedy("each takes a file: see `ulimit -n`")
-        };
         if size == 0 {
             return Err(Error::invalid("there can be no job of 0 ranks"));
         }
-        listener.set_nonblocking(true).map_err(failed)?;
-        let mut joined = std::collections::BTreeMap::new();
-        // Callers that have not yet said who they are must not hold up the rest.
-        let mut strangers: Vec<TcpStream> = Vec::new();
-        while joined.len() + 1 < size as usize {
-            match listener.accept() {
-                Ok((stream, _)) => strangers.push(
-                    stream
-                        .set_nonblocking(true)
-                        .map(|()| stream)
-                        .map_err(failed)?,
-                ),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => nap(RETRY),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => return Err(failed(error)),
-            }
-            for mut stream in std::mem::take(&mut strangers) {
-                let mut hello = [0; HELLO_LEN];
-                match stream.peek(&mut hello) {
-                    Ok(HELLO_LEN) => {
-                        let [VERSION, rank, theirs] = Reader::new(&hello, garbled).u64s()? else {
-                            continue;
-                        };
-                        let ready = (stream.read_exact(&mut hello))
-                            .and_then(|()| stream.set_nonblocking(false))
-                            .and_then(|()| stream.set_nodelay(true));
-                        ready.map_err(failed)?;
-                        if theirs != u64::from(size)
-                            || !(1..theirs).contains(&rank)
-                            || joined.insert(rank, stream).is_some()
-                        {
-                            let cause = format!(
-                                "a process joined as rank {rank} of {theirs}, which does not fit"
-                            );
-                            return Err(Error::invalid(cause)
-                                .remedy(format!("start each of the {size} ranks once")));
-                        }
-                    }
-                    Ok(1..) => strangers.push(stream),
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                        ) =>
-                    {
-                        strangers.push(stream)
-                    }
-                    _ => {}
-                }
-            }
-            if let Err(error) = deadline.left()
-                && let Some(rank) = (1..size.into()).find(|rank| !joined.contains_key(rank))
-            {
-                return Err(lost(
-                    &error,
-                    format!("rank {rank} has not joined in {timeout:?}"),
-                ));
-            }
+        let streams = admit(listener, size, Deadline::after(timeout))?;
+        Ok(Self::joined(0, size, timeout, streams))
+    }
+
+    fn joined(rank: u32, size: u32, timeout: Duration, streams: Vec<TcpStream>) -> Self {
+        // Of the addresses that ranks came to, one that is not loopback serves them all.
+        let address = (streams.iter().flat_map(TcpStream::local_addr))
+            .map(|address| address.ip().to_canonical())
+            .min_by_key(IpAddr::is_loopback);
+        if address.is_some() {
+            *MEETING_ADDRESS.lock() = address;
         }
-        Ok(Self {
-            rank: 0,
+        Self {
+            rank,
             size,
             timeout,
-            streams: joined.into_values().collect(),
-        })
+            streams,
+        }
     }
 
     /// Waits until every rank has called it.
@@ -286,5 +239,25 @@ impl AllGather for TcpGather {
         // Hanging up tells the others, who would otherwise wait out their time.
         self.exchange(mine, all)
             .inspect_err(|_| self.streams.clear())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_meeting_address_is_where_the_ranks_met() {
+        const PATIENCE: Duration = Duration::from_secs(120);
+        let listener = TcpListener::bind("127.0.0.9:0").unwrap();
+        let root = listener.local_addr().unwrap();
+        let guest = TcpGather::join(root, 1, 2, PATIENCE).unwrap();
+        let own = guest.streams[0].local_addr().unwrap().ip();
+        assert_ne!(own, root.ip());
+        assert_eq!(meeting_address(), Some(own));
+        TcpGather::host(listener, 2, PATIENCE).unwrap();
+        assert_eq!(meeting_address(), Some(root.ip()));
+        TcpGather::join("127.0.0.7:1", 0, 1, PATIENCE).unwrap();
+        assert_eq!(meeting_address(), Some(root.ip()));
     }
 }
