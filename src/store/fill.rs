@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::explain::{check_length, fault_in, stale};
 use super::huge_pages::{self, Refusal};
 use super::lease::Lease;
-use super::mr::Mr;
+use super::mr::{KeyGuard, Mr};
 use super::nics::NicEntry;
 use super::record::{Locked, Record, RegionRef, watched};
 use super::register::register;
@@ -89,17 +89,23 @@ impl Plan {
                 Memory::Host | Memory::Pinned(_)
             ),
         };
+        let mut key_guard = match miss.purpose {
+            Purpose::Cache | Purpose::Distrust => KeyGuard::Never,
+            Purpose::Preregister => KeyGuard::IfPublished,
+            Purpose::Exact => KeyGuard::Always,
+        };
         // A window saves nothing on memory that is not cached, and mlx5 binds none to a dma-buf.
         if let Some(window) = miss.window
             && !(region.cacheable && validator.is_host_memory())
         {
             (region.range, region.rights) = (miss.bytes(), window.access.bits());
-            region.cacheable = false;
+            (region.cacheable, key_guard) = (false, KeyGuard::Always);
         }
         if region.cacheable {
             store.refresh_limits(region.range.len() as u64);
         }
-        let record = try_box(Record::new(validator)).map_err(|_| Error::out_of_memory())?;
+        let record =
+            try_box(Record::new(validator, key_guard)).map_err(|_| Error::out_of_memory())?;
         Ok(Self {
             region,
             record,

@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use super::mr::Mr;
+use super::mr::{KeyGuard, Mr};
 use super::nics::Nic;
 use super::other_nics::keys_for;
 use super::record::{Locked, RegionRef};
@@ -312,6 +312,7 @@ fn announce_window(revocable: &Revocable<Lease>) {
             registration: Registration::new(Keys { rkey, ..pin.keys }, 0),
             nic: nic.index(),
             in_kernel: false,
+            guard: KeyGuard::Never,
         };
         store_of(region)
             .listeners()

@@ -12,12 +12,21 @@ use crate::{Error, Registration, Result};
 
 const NICS_PER_GROUP: usize = 8;
 
+/// When a remote key must stay dead, even on a NIC that gives freed keys out again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum KeyGuard {
+    Never,
+    IfPublished,
+    Always,
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Mr {
     pub(crate) registration: Registration,
     pub(super) nic: u32,
     /// The module made it, and destroys it with the region.
     pub(super) in_kernel: bool,
+    pub(super) guard: KeyGuard,
 }
 
 #[derive(Default)]

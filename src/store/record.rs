@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 
-use super::mr::Mrs;
+use super::mr::{KeyGuard, Mrs};
 use super::promise::Promise;
 use crate::Keys;
 use crate::cache::{self, Payload};
@@ -17,6 +17,7 @@ pub(crate) struct Record {
     pub(crate) validator: Validator,
     pub(crate) mrs: Mrs,
     pub(crate) promise: Promise,
+    pub(super) key_guard: KeyGuard,
     registration_nanos: AtomicU32,
     /// If it counts against a pool of huge pages, the logarithm of their size.
     huge_page_shift: AtomicU8,
@@ -32,11 +33,12 @@ impl Payload for Record {
 }
 
 impl Record {
-    pub(super) fn new(validator: Validator) -> Self {
+    pub(super) fn new(validator: Validator, key_guard: KeyGuard) -> Self {
         Self {
             validator,
             mrs: Mrs::default(),
             promise: Promise::default(),
+            key_guard,
             registration_nanos: AtomicU32::new(0),
             huge_page_shift: AtomicU8::new(0),
             skips_probe: AtomicBool::new(false),

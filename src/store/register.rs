@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use nix::errno::Errno;
 
 use super::explain::stale;
-use super::mr::Mr;
+use super::mr::{KeyGuard, Mr};
 use super::nics::NicEntry;
 use super::record::RegionRef;
 use super::shortage::with_room;
 use super::state::Store;
 use crate::hmem::Kind;
 use crate::hmem::cacheable::DeviceRange;
+use crate::nic::verbs::Avoid;
 use crate::sys::module::{Module, RELAXED_ORDERING};
 use crate::watch::Memory;
 use crate::{Access, DmaBufRange, Error, ErrorKind, Keys, Registration, Request, Result};
@@ -61,10 +62,18 @@ pub(super) fn register(
     if in_kernel {
         counters.kernel_registrations.fetch_add(1, Relaxed);
     }
+    let guard = match access.intersects(Access::REMOTE) {
+        true => region.payload().key_guard,
+        false => KeyGuard::Never,
+    };
+    if let Some(pd) = entry.pd().filter(|_| guard != KeyGuard::Never) {
+        pd.published_keys().note_live(range, registration.keys.rkey);
+    }
     Ok(Mr {
         registration,
         nic: entry.number(),
         in_kernel,
+        guard,
     })
 }
 
@@ -73,6 +82,32 @@ fn ask_nic(store: &Store, nic: &NicEntry, request: &Request<'_>) -> Result<Regis
     with_room(store, if is_host { request.len } else { 0 }, || {
         nic.register(request)
     })
+    .or_else(|error| register_with_any_released_key(nic, request, error))
+}
+
+/// Avoiding a key takes room for another MR. Failing for want of that would fail at this address for good.
+#[cold]
+fn register_with_any_released_key(
+    nic: &NicEntry,
+    request: &Request<'_>,
+    error: Error,
+) -> Result<Registration> {
+    let bytes = request.addr..request.addr + request.len;
+    let Some(pd) = nic.pd().filter(|pd| {
+        error.kind() == ErrorKind::Limit && pd.published_keys().has_released(&bytes, request.access)
+    }) else {
+        return Err(error);
+    };
+    // SAFETY: remote rights on these pages were asked for through an unsafe call.
+    let Ok(registration) = (unsafe { pd.register_avoiding(request, Avoid::Published) }) else {
+        return Err(error);
+    };
+    log::warn!(
+        "a released key may reach the {} bytes at {:#x} again, since there was no room to avoid it: {error}",
+        request.len,
+        request.addr
+    );
+    Ok(registration)
 }
 
 /// None if this is a job for `ibv_reg_mr`.
@@ -87,16 +122,16 @@ fn register_in_kernel(
         return Ok(None);
     };
     let asked = Access::from_bits_retain(region.rights());
-    // The module cannot give one MR back, as avoiding a key may need.
-    if nic
-        .pd()
-        .is_some_and(|pd| pd.published_keys().concern(range, asked))
-    {
-        return Ok(None);
-    }
     let relaxed = nic.pd().is_some_and(|pd| pd.relaxes(asked));
     let access = (asked & Access::all()).bits() | if relaxed { RELAXED_ORDERING } else { 0 };
     with_room(store, range.len(), || {
+        let registering = (nic.pd())
+            .map(|pd| pd.published_keys().begin(range, asked, Avoid::Released))
+            .transpose()?;
+        // The module cannot give one MR back, as avoiding a key may need.
+        if registering.as_ref().is_some_and(|it| it.must_avoid) {
+            return Ok(None);
+        }
         let mut answers =
             (0..KERNEL_ATTEMPTS).map(|_| module.register(region.id(), number, range, access));
         match answers.find(|answer| *answer != Err(Errno::EAGAIN)) {

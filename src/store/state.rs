@@ -9,7 +9,7 @@ use super::counters::Counters;
 use super::huge_pages;
 use super::limits::Limits;
 use super::listeners::Listeners;
-use super::mr::Mr;
+use super::mr::{KeyGuard, Mr};
 use super::nics::Nics;
 use super::record::{Locked, Record};
 use super::registry::Registry;
@@ -179,6 +179,13 @@ impl Store {
     }
 
     pub(super) fn deregister(&self, mr: &Mr, range: &Range<usize>) {
+        if mr.guard != KeyGuard::Never
+            && let Ok(nic) = self.nics.get(mr.nic)
+            && let Some(pd) = nic.pd()
+        {
+            let is_exact = mr.guard == KeyGuard::Always;
+            (pd.published_keys()).note_end(range, mr.registration.keys.rkey, is_exact);
+        }
         self.nics.deregister(mr);
         self.counters
             .registered_bytes

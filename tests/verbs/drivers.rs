@@ -78,41 +78,25 @@ fn a_put_to_a_destroyed_segment_does_not_land_in_its_successor() {
         }
         assert!(count("reused_keys") > 0);
 
-        // Once every peer knows, the old keys cost nothing more.
+        // Once every peer knows, a published key costs nothing more.
+        let elsewhere = Memory::new(PAGES);
+        // SAFETY: as above.
+        let segment = || unsafe { kind.at(elsewhere.as_ptr(), PAGES) }.unwrap();
+        let (old, endpoint) = (segment(), far.team.endpoint(&[]).unwrap());
+        let bound = [endpoint.bind(&old).unwrap()];
+        on_both(|rank, mut gather| {
+            ranks[rank]
+                .team
+                .publish(&bound[..rank], &mut gather)
+                .unwrap()
+        });
+        drop(old);
         for _ in 0..2 {
             on_both(|rank, mut gather| ranks[rank].team.publish(&[], &mut gather).unwrap());
         }
         let before = count("registrations");
         drop(segment());
         assert_eq!(count("registrations"), before + 1);
-    });
-}
-
-#[test]
-fn a_revocable_key_does_not_come_back_where_an_exact_one_does() {
-    on_double("a,mlx5=1,windows=1", || {
-        let (rig, memory) = (Rig::manual(), Memory::new(PAGES));
-        let (domain, addr) = (&rig.domain, memory.as_ptr());
-        // SAFETY: the memory is only used through raw pointers.
-        let [exact, revocable] = unsafe {
-            [
-                [(); 2].map(|()| {
-                    domain
-                        .acquire_exact(NIC, addr, PAGES, REMOTE)
-                        .unwrap()
-                        .keys()
-                        .rkey
-                }),
-                [(); 2].map(|()| {
-                    domain
-                        .acquire_revocable(NIC, addr, PAGES, REMOTE)
-                        .unwrap()
-                        .keys()
-                        .rkey
-                }),
-            ]
-        };
-        assert!(exact[0] == exact[1] && revocable[0] != revocable[1]);
     });
 }
 

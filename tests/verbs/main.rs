@@ -6,6 +6,7 @@ mod dmabuf;
 mod double;
 mod drivers;
 mod in_flight;
+mod key_reuse;
 #[path = "../../src/bin/pinfold/kit/mod.rs"]
 mod kit;
 mod limits;

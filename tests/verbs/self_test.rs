@@ -89,7 +89,7 @@ fn the_self_test_answers_for_a_nic_like_connectx_and_says_that_it_was_a_double()
         &mut command,
         0,
         &[
-            "| a (**a double**) | does a freed key come back? | yes",
+            "| a (**a double**) | does a freed key come back? | yes, with exact lease number 5 after it",
             "| does the CPU copy a small receive? | yes",
             "| does a window's key end at its release? | yes",
             "| does a key for the whole address space follow a remap? | yes; prefetch works |",

@@ -21,7 +21,7 @@ pub struct OdpLease {
 pub(super) enum Kept {
     /// The region of the whole address space belongs to the NIC, and an empty range has none.
     OnDemand {
-        _region: Option<OdpMr>,
+        region: Option<OdpMr>,
         pd: Arc<Pd>,
     },
     Pinned {
@@ -104,6 +104,21 @@ impl OdpLease {
                 pd.prefetch(self.keys, addr.addr()..end, how.write, how.wait)
             }
             Kept::Pinned { .. } => Ok(()),
+        }
+    }
+}
+
+impl Drop for OdpLease {
+    fn drop(&mut self) {
+        if let Kept::OnDemand {
+            region: Some(_),
+            pd,
+        } = &self.kept
+            && self.access.intersects(Access::REMOTE)
+            && !self.domain.is_inherited()
+        {
+            pd.published_keys()
+                .note_end(&self.range, self.keys.rkey, true);
         }
     }
 }

@@ -121,7 +121,7 @@ impl Domain {
             )));
         }
         // SAFETY: the caller's promise, and `Kept` drops the region before the protection domain.
-        let (keys, _region) = unsafe {
+        let (keys, region) = unsafe {
             match options.scope {
                 OdpScope::Range if range.is_empty() => (Keys::default(), None),
                 OdpScope::Range => {
@@ -135,6 +135,6 @@ impl Domain {
                 ),
             }
         };
-        Ok((keys, Kept::OnDemand { _region, pd }))
+        Ok((keys, Kept::OnDemand { region, pd }))
     }
 }

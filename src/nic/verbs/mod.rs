@@ -1,5 +1,6 @@
 //! A verbs protection domain as a NIC.
 
+mod guarded_keys;
 mod identity;
 mod info;
 mod odp_capabilities;
@@ -10,9 +11,9 @@ mod register;
 mod windows;
 
 pub(crate) use crate::sys::verbs::device_names;
+pub(crate) use guarded_keys::{Avoid, PublishedKey};
 pub use info::{LinkLayer, NicInfo, PortInfo};
 pub use odp_capabilities::{OdpCapabilities, OdpOperations, Transport};
 pub use pd::NicOptions;
 pub(crate) use pd::{OdpMr, Pd};
-pub(crate) use published::PublishedKey;
 pub(crate) use windows::{Bounds, Window};

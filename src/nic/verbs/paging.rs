@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{OdpCapabilities, OdpMr, OdpOperations, Pd};
+use super::{Avoid, OdpCapabilities, OdpMr, OdpOperations, Pd};
 use crate::error::errno_of;
 use crate::sys::fork::PerProcess;
 use crate::sys::sync::lock;
@@ -63,9 +63,13 @@ impl Pd {
                 let mr = self.reg_mr(addr, len, flags);
                 mr.map_err(|error| self.refusal("on-demand ibv_reg_mr", &request, &error))
             };
-            let mr = self
-                .published_keys()
-                .register(self, &(addr..addr + len), flags, register)?;
+            let mr = self.published_keys().register(
+                self,
+                &(addr..addr + len),
+                flags,
+                Avoid::Released,
+                register,
+            )?;
             Ok(OdpMr(Owned::new(mr, self.verbs().ibv_dereg_mr)))
         }
     }

@@ -91,7 +91,7 @@ impl Pd {
         Self {
             // A library too old to pass the flag is like a NIC that ignores it.
             relaxed_ordering: options.relaxed_ordering && raw.verbs().ibv_reg_mr_iova2.is_some(),
-            published: PublishedKeys::default(),
+            published: PublishedKeys::new(&raw),
             paging: Paging::default(),
             // SAFETY: it is dropped first, and each lease that has a window keeps `self` alive.
             windows: unsafe { Windows::new(&raw) },

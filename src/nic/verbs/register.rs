@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 
-use super::Pd;
+use super::{Avoid, Pd};
 use crate::error::errno_of;
 use crate::sys::verbs::ffi::*;
 use crate::sys::verbs::{Verbs, created, keys_of, status};
@@ -39,6 +39,35 @@ impl Pd {
             .map_err(|error| self.refusal("ibv_reg_dmabuf_mr", request, &error))
     }
 
+    /// # Safety
+    /// As for [`Registrar::register`].
+    pub(crate) unsafe fn register_avoiding(
+        &self,
+        request: &Request<'_>,
+        avoid: Avoid,
+    ) -> Result<Registration> {
+        // SAFETY: the caller's promise, and the region is new.
+        unsafe {
+            let register = |flags| match request.dmabuf {
+                Some(range) => self.reg_dmabuf_mr(request, range, flags),
+                None => self
+                    .reg_mr(request.addr, request.len, flags)
+                    .map_err(|error| self.refusal("ibv_reg_mr", request, &error)),
+            };
+            let (bytes, flags) = (
+                request.addr..request.addr + request.len,
+                self.access_flags(request.access),
+            );
+            let mr = self
+                .published_keys()
+                .register(self, &bytes, flags, avoid, register)?;
+            Ok(Registration::new(
+                keys_of(mr),
+                mr.as_ptr().expose_provenance(),
+            ))
+        }
+    }
+
     /// No query tells, so ask with no file: only a driver that has the verb gets as far as EBADF.
     pub(crate) fn supports_dmabuf(&self) -> bool {
         self.verbs().ibv_reg_dmabuf_mr.is_some_and(|register| {
@@ -56,26 +85,8 @@ impl Pd {
 
 impl Registrar for Pd {
     unsafe fn register(&self, request: &Request<'_>) -> Result<Registration> {
-        // SAFETY: the caller's promise, and the region is new.
-        unsafe {
-            let register = |flags| match request.dmabuf {
-                Some(range) => self.reg_dmabuf_mr(request, range, flags),
-                None => self
-                    .reg_mr(request.addr, request.len, flags)
-                    .map_err(|error| self.refusal("ibv_reg_mr", request, &error)),
-            };
-            let (bytes, flags) = (
-                request.addr..request.addr + request.len,
-                self.access_flags(request.access),
-            );
-            let mr = self
-                .published_keys()
-                .register(self, &bytes, flags, register)?;
-            Ok(Registration::new(
-                keys_of(mr),
-                mr.as_ptr().expose_provenance(),
-            ))
-        }
+        // SAFETY: the caller's promise.
+        unsafe { self.register_avoiding(request, Avoid::Released) }
     }
 
     unsafe fn deregister(&self, registration: Registration) {

@@ -103,6 +103,7 @@ fn relaxed_ordering(rig: &mut Rig) -> Result<String> {
 }
 
 fn key_reuse(rig: &mut Rig) -> Result<String> {
+    const LEASES: usize = 32;
     // SAFETY: as in `Rig::lease`.
     let exact = |rig: &Rig| unsafe {
         rig.domain
@@ -113,11 +114,13 @@ fn key_reuse(rig: &mut Rig) -> Result<String> {
         rig.prove(old, 0, 8).is_err(),
         "a key works after its release",
     )?;
-    let _next = exact(rig)?;
-    Ok(match rig.prove(old, 0, 8) {
-        Ok(()) => "yes, with the next registration of its size".into(),
-        Err(_) => "no".into(),
-    })
+    for later in 1..=LEASES {
+        let next = exact(rig)?;
+        if next.keys().rkey == old && rig.prove(old, 0, 8).is_ok() {
+            return Ok(format!("yes, with exact lease number {later} after it"));
+        }
+    }
+    Ok(format!("no, not in {LEASES} exact leases"))
 }
 
 /// The key keeps the old pages, so only the CPU can put bytes in the new ones.
