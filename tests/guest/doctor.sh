@@ -71,6 +71,36 @@ shows_a_job() {
 }
 shows_a_job module
 
+# The module, loaded ahead of ib_uverbs.
+unload_module
+delete_nics
+rmmod rdma_rxe ib_uverbs
+load_module
+modprobe -a ib_uverbs rdma_rxe
+add_nics
+doctor 0
+says '^WARN +module +it makes no MRs, since it was loaded before ib_uverbs'
+says '^ +sudo rmmod pinfold && sudo modprobe pinfold$'
+says '^ok +nic +rxe0: .*the module watches and ibv_reg_mr registers'
+load_module
+report=$("$pinfold" doctor --strict) || fail "loading it again did not mend that: $report"
+
+# OFED, installed after the module. Only the list of modules says so.
+modules=/lib/modules/$(uname -r)
+mkdir /tmp/with-ofed
+printf 'updates/%s.ko:\n' mlx_compat pinfold >/tmp/with-ofed/modules.dep
+mount --bind /tmp/with-ofed "$modules"
+trap 'umount "$modules"' EXIT
+doctor 0
+says '^WARN +module +OFED is installed, and .* must be built again'
+says '^ +sudo rmmod pinfold && sudo systemctl restart openibd && .*dkms install'
+unload_module
+doctor 0
+says '^WARN +module +installed, but not loaded; if OFED was installed or upgraded since'
+says '^ +.*sudo dkms remove .* && sudo dkms install'
+trap - EXIT
+umount "$modules"
+
 has_uffd_watch || exit 0
 unload_module
 doctor 0

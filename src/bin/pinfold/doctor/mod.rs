@@ -162,6 +162,7 @@ fn examine() -> Result<(Report, Vec<String>)> {
     let module = watches::module(container);
     let has_module = module.iter().all(|finding| finding.status == Status::Ok);
     findings.extend(module);
+    findings.extend(watches::module_beside_rdma(container));
     findings.push(watches::userfaultfd(container, has_module));
     findings.push(watches::seccomp(container));
     findings.push(process::memlock(container));

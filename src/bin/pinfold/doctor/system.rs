@@ -26,7 +26,7 @@ fn os_release() -> String {
 }
 
 /// Each of OFED's modules depends on this one.
-fn is_ofed_loaded() -> bool {
+pub(super) fn is_ofed_loaded() -> bool {
     Path::new(&sysfs("module/mlx_compat")).exists()
 }
 
@@ -80,6 +80,10 @@ impl System {
         };
         this.has_ofed = is_ofed_loaded() || this.has_module("mlx_compat");
         this
+    }
+
+    pub fn has_ofed(&self) -> bool {
+        self.has_ofed
     }
 
     pub fn has_module(&self, name: &str) -> bool {
@@ -164,8 +168,8 @@ impl System {
         match self.has_ofed {
             false => "sudo modprobe pinfold",
             true => {
-                "sudo modprobe pinfold || { m=pinfold/$(modinfo -F version pinfold); \
-                 sudo dkms remove $m -k $(uname -r) && sudo dkms install $m && sudo modprobe pinfold; }"
+                "{ sudo modprobe pinfold || { m=pinfold/$(modinfo -F version pinfold); \
+                 sudo dkms remove $m -k $(uname -r) && sudo dkms install $m && sudo modprobe pinfold; }; }"
             }
         }
     }

@@ -1,16 +1,16 @@
 //! The module, userfaultfd and seccomp, and the watch that they come to.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::unistd::{Gid, Group};
 use pinfold::{Config, Domain, Result, Watch};
 
 use super::container::Container;
-use super::files::read;
+use super::files::{read, sysfs};
 use super::finding::{Finding, Status, quoted};
-use super::system::System;
+use super::system::{System, is_ofed_loaded};
 use crate::output::rounded_size;
 
 const DEVICE: &str = "/dev/pinfold";
@@ -48,6 +48,33 @@ pub(super) fn module(container: Container) -> Vec<Finding> {
         },
     };
     vec![loaded_module(), device]
+}
+
+/// What is wrong between a loaded module and the RDMA stack. It pins and watches all the same.
+pub(super) fn module_beside_rdma(container: Container) -> Option<Finding> {
+    // A stack that is part of the kernel has no holders, and is there before any module.
+    let holders = PathBuf::from(sysfs("module/ib_uverbs/holders"));
+    if !Path::new(&sysfs("module/pinfold")).exists() || !holders.exists() {
+        return None;
+    }
+    let host = System::host();
+    let (text, between) = if host.has_ofed() && !is_ofed_loaded() {
+        (
+            "OFED is installed, and the module was loaded beside the kernel's own RDMA stack: it \
+             must be built again, or will not load beside OFED's",
+            host.load("ib_uverbs") + " && ",
+        )
+    } else if !holders.join("pinfold").exists() {
+        (
+            "it makes no MRs, since it was loaded before ib_uverbs, or else built without the \
+             RDMA stack's headers",
+            String::new(),
+        )
+    } else {
+        return None;
+    };
+    let mend = format!("sudo rmmod pinfold && {between}{}", host.load_module());
+    Some(Finding::warn("module", text, &[&container.on_host(&mend)]))
 }
 
 /// The command that lets this user open a device.
@@ -91,6 +118,9 @@ fn absent_module(container: Container) -> Finding {
     let mut text = String::from(match (is_installed, container) {
         (false, Container::None) => "not installed; build it in pinfold's source folder",
         (false, _) => "not loaded; build it in pinfold's source folder",
+        (true, _) if host.has_ofed() => {
+            "installed, but not loaded; if OFED was installed or upgraded since, it must be built again"
+        }
         (true, _) => "installed, but not loaded",
     });
     let lockdown =
