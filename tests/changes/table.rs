@@ -59,6 +59,9 @@ fn is_right(row: &Row, watch: &str, on_ring: bool, watched_ranges: bool) -> bool
     let unreported = watch == "manual unreported";
     let may_be_uncached = (watch.starts_with("uffd") || watch.starts_with("hooks"))
         && !row.name.starts_with("private:");
+    // There the driver's pin copies the pages that the module has pinned.
+    let is_copied =
+        watch == "module" && row.name.contains("read-only mapping") && kernel_is_before((5, 19));
     match &row.verdict {
         Verdict::Fresh if watch == "none" => (row.cached, row.hits) == (false, 0),
         // This shows that each such case does replace pages, and that the table notices.
@@ -67,7 +70,7 @@ fn is_right(row: &Row, watch: &str, on_ring: bool, watched_ranges: bool) -> bool
         Verdict::Fresh if watch == "module" && row.effect == Effect::Keeps => {
             (row.hits, row.registrations) == (2, 1)
         }
-        Verdict::Fresh => row.cached && row.hits > 0 || may_be_uncached,
+        Verdict::Fresh => row.cached && row.hits > 0 || may_be_uncached || is_copied,
         Verdict::Stale(_) => unreported && row.effect != Effect::Keeps,
         Verdict::Exception(_) if watch == "hooks alone" => {
             let past_libc = [

@@ -10,8 +10,10 @@ installed=$(dirname "$BIN")/installed
 modprobe rdma_ucm
 tests/installed/run "$installed/bin" rxe0 module
 unload_module
-tests/installed/run "$installed/bin" rxe0 uffd
-as_user "$installed/bin/rust-rdma" rxe1 uffd
+if has_uffd_watch; then
+	tests/installed/run "$installed/bin" rxe0 uffd
+	as_user "$installed/bin/rust-rdma" rxe1 uffd
+fi
 rmmod rdma_ucm
 
 # A machine with no libibverbs, no /dev and no /sys; and at first, no /proc.
@@ -20,6 +22,7 @@ report=$(chroot "$bare" /pinfold doctor)
 [[ $report == *"cannot load libibverbs"*"watch        none"* ]] || fail "the doctor said: $report"
 report=$(PINFOLD_STATS=1 chroot "$bare" /example-c 2>&1)
 [[ $report == *"watch=none hits=0 misses=100 "*"could not use the uffd watch"* ]] || fail "the summary was: $report"
+has_uffd_watch || exit 0
 mount -t proc proc "$bare/proc"
 [ "$(chroot "$bare" /example-c)" = "99 hits, 1 misses" ] || fail "the example did not hit"
 umount "$bare/proc"

@@ -11,6 +11,7 @@
 #   unload_rdma                    after unload_module: deletes the devices, and unloads ib_core
 #   pages_on_demand                whether this kernel's Soft-RoCE can
 #   has_uffd_watch                 whether this kernel is new enough; if not, it says "skipped"
+#   has_windows                    whether its Soft-RoCE has memory windows; likewise
 #   fail MESSAGE
 set -euo pipefail
 # shellcheck source=tools/lib/guest.sh
@@ -46,6 +47,12 @@ pages_on_demand() { [[ $(ibv_devinfo -v -d rxe0) == *ODP_SUPPORT* ]]; }
 has_uffd_watch() {
 	[ "$VM_KERNEL" = 5.10 ] || return 0
 	echo "under the uffd watch: skipped: this kernel is too old for it"
+	return 1
+}
+
+has_windows() {
+	[ "$VM_KERNEL" = 5.10 ] || return 0
+	echo "with memory windows: skipped: this kernel's Soft-RoCE has none"
 	return 1
 }
 

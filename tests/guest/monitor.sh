@@ -11,4 +11,5 @@ if [ "$VM_KERNEL" = 6.1 ]; then
 	watch=uffd
 	unload_module
 fi
+has_windows || export PINFOLD_REMOTE_KEYS=cached
 two_domains "$STACKS/host" "$STACKS/monitor-plug-in.so"

@@ -24,18 +24,22 @@ if [ "$VM_KERNEL" = 6.1 ]; then
 	shrink_fabric_pools
 fi
 
+# With no windows a revoked key is registered each time, and the stacks keep their own caches.
+best=revoked
+has_windows || best=cached
+
 for test in errors dlvsym close-early fork fork-safe room-in-memlock; do
 	for keys in revoked cached; do same_as_plain $test $keys "$STACKS/verbs-test"; done
 done
 for test in reach relaxed other-iova threads main-ends-first main-ends-later; do same_as_plain $test revoked "$STACKS/verbs-test"; done
 for keys in revoked cached; do
 	same_as_plain remapped $keys "$STACKS/host" "$STACKS/plug-in.so"
-	[ "$(total registrations)" = 5 ] || show_and_fail "the plug-in's buffers were not cached"
+	[[ $keys = revoked && $best = cached ]] || [ "$(total registrations)" = 5 ] || show_and_fail "the plug-in's buffers were not cached"
 done
 VERBS_TEST=cancelled "$BIN/pinfold" run "$STACKS/verbs-test"
 "$BIN/pinfold" run --remote-keys=cached "$STACKS/no-allocation"
 
-run_rping revoked
+run_rping $best
 over_tcp cached ib_write_bw -d rxe0 -x 1 -n 20 -F
-remap 4 $stack revoked raw
-echo "$watch, revoked: mpi_remap over $stack: $wrong rounds wrong"
+remap 4 $stack $best raw
+echo "$watch, $best: mpi_remap over $stack: $wrong rounds wrong"

@@ -12,6 +12,9 @@ else
 	as_user cargo_test verbs --ignored odp::soft_roce_without_it
 fi
 
+windows=windows::
+has_windows || windows=
+
 # The cgroup stands for a NIC with few keys.
 limit_keys() { echo "rxe0 hca_object=$1" >/sys/fs/cgroup/job/rdma.max; }
 trap 'limit_keys max' EXIT
@@ -19,7 +22,7 @@ trap 'limit_keys max' EXIT
 on_path() {
 	echo "registration path: $1"
 	export EXPECTED_PATH=$1
-	as_user cargo_test verbs --ignored --test-threads 1 nics:: unmapped:: windows:: limits::memlock --skip removal
+	as_user cargo_test verbs --ignored --test-threads 1 nics:: unmapped:: $windows limits::memlock --skip removal
 	limit_keys 16
 	as_user cargo_test verbs --ignored rdma_cgroup
 	limit_keys max
@@ -30,5 +33,6 @@ on_path() {
 on_path kernel
 load_module kernel_registration=0
 on_path watched
+has_uffd_watch || exit 0
 unload_module
 on_path unloaded

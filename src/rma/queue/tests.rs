@@ -42,6 +42,13 @@ impl Rig {
         ends
     }
 
+    /// The far end never connects, and so drops what arrives. It keeps its number from other tests' pairs.
+    fn unanswered(&self, options: &QueueOptions) -> [RcQueue; 2] {
+        let ends = [(); 2].map(|()| RcQueue::new(&self.port, &self.cq, &self.cq, options).unwrap());
+        ends[0].connect(&ends[1].address()).unwrap();
+        ends
+    }
+
     fn local(&self, offset: usize, len: usize) -> Local {
         let (addr, lkey) = (self.memory.as_ptr().addr() + offset, self.mr.keys.lkey);
         Local { addr, len, lkey }
@@ -143,11 +150,13 @@ fn inline_sends_need_no_key_and_carry_an_immediate() {
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_full_queue_says_how_much_it_took_and_abort_flushes_that() {
     let rig = Rig::new();
-    let [near, _far] = rig.connected(&QueueOptions {
+    let [near, _far] = rig.unanswered(&QueueOptions {
         send_depth: 40,
+        timeout: Duration::from_secs(3600),
         ..Default::default()
     });
-    // With no receive posted, none of these can complete.
+    // None of these can complete. A peer with no receive posted would do as well, but Linux 5.10's
+    // Soft-RoCE then retries within the call that posts, and never returns.
     let batch = [Work::new(0, Operation::Send, rig.local(0, 8)); 200];
     let refused = rig.post(&near, &batch).unwrap_err();
     assert_eq!(refused.error.errno(), libc::EAGAIN);
@@ -172,11 +181,10 @@ fn a_full_queue_says_how_much_it_took_and_abort_flushes_that() {
 fn a_silent_peer_fails_the_request() {
     let rig = Rig::new();
     let timeout = Duration::from_millis(200);
-    let [near, far] = rig.connected(&QueueOptions {
+    let [near, _far] = rig.unanswered(&QueueOptions {
         timeout,
         ..Default::default()
     });
-    drop(far);
     rig.post(
         &near,
         &[Work::new(

@@ -47,7 +47,10 @@ static int must_be_right(int result)
 
 static int send_all(struct actor *actor, struct buffer *buffer)
 {
-	return must_be_right(transfer(actor->device, buffer->start + WORD, buffer->len - WORD, PINFOLD_LOCAL_WRITE));
+	int error = transfer(actor->device, buffer->start + WORD, buffer->len - WORD, PINFOLD_LOCAL_WRITE);
+
+	actor->report->buffers_sent += !error;
+	return must_be_right(error);
 }
 
 static int send_part(struct actor *actor, struct buffer *buffer)
@@ -229,7 +232,8 @@ static int fork_a_child(struct actor *actor, struct buffer *buffer)
 
 	if (!child) {
 		if (transfers) {
-			struct device *own = open_ring(NULL);
+			/* A ring is quicker to set up, but an older kernel's cannot take buffers one by one. */
+			struct device *own = (linux_at_least(5, 19) ? open_ring : open_device)(NULL);
 
 			OK(transfer(own, malloc(PAGE), PAGE, PINFOLD_LOCAL_WRITE));
 			close_device(own);
@@ -240,7 +244,9 @@ static int fork_a_child(struct actor *actor, struct buffer *buffer)
 		return -errno;
 	if (actor->alone)
 		raise_to(&actor->report->idle_bytes_after_fork, counter(actor->device->domain, "pinned_bytes"));
-	return wait_for(child);
+	/* A child that failed with no cache too would pass the comparison. */
+	CHECK(!wait_for(child));
+	return 0;
 }
 
 static int load_a_library(struct actor *actor, struct buffer *buffer)

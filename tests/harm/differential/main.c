@@ -92,7 +92,9 @@ static bool does_no_harm(const struct report *plain, const struct report *cached
 	good &= within("system calls", cached->system_calls, CALLS_PER_ACQUIRE * cached->counted_acquires + 100);
 	if (!cached->hits)
 		printf("nothing was cached\n");
-	return good && cached->hits;
+	if (!cached->buffers_sent)
+		printf("the device moved no buffer's bytes\n");
+	return good && cached->hits && cached->buffers_sent;
 }
 
 static int be_the_program(char **arguments)

@@ -18,7 +18,7 @@ struct report {
 	/* The most that were seen. */
 	atomic_long mappings, idle_bytes, idle_bytes_after_fork, misses_in_a_row;
 	/* Totals. System calls are those of `counted_acquires` acquires and their releases. */
-	atomic_long registrations, hits, system_calls, counted_acquires;
+	atomic_long registrations, hits, buffers_sent, system_calls, counted_acquires;
 	long max_bytes;
 };
 

@@ -140,12 +140,23 @@ fn destroyed_segment(pair: &Pair) -> Result<String> {
     );
     // SAFETY: no reference points into the pages, and they outlive both segments.
     let segment = || unsafe { kind.at(pages.start(), LEN) };
-    let remote = pair.expose(&segment()?)?;
+    let old = segment()?;
+    let (remote, in_time) = (pair.expose(&old)?, new_bytes(8));
+    pair.near.endpoint.put(&remote, 0, &in_time)?;
+    require(
+        pages.bytes().starts_with(&in_time),
+        "a put in time did not arrive",
+    )?;
+    drop(old);
     let (_successor, before) = (segment()?, pages.bytes());
     let refusal = pair.near.endpoint.put(&remote, 0, &new_bytes(8)).err();
     require(pages.bytes() == before, "it landed there")?;
     match refusal {
         Some(error) if error.errno() == libc::ESTALE => Ok("yes".into()),
+        // Linux 5.10's Soft-RoCE drops such a write, and does not say so.
+        Some(error) if error.errno() == libc::ETIMEDOUT => {
+            Ok("yes, but the NIC sends no refusal, so the put times out".into())
+        }
         other => Err(other.unwrap_or_else(|| fault("it was not refused"))),
     }
 }

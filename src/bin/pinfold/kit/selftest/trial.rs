@@ -12,6 +12,7 @@ use super::report::{Effect, Report, Row, Verdict};
 use super::scene::Scene;
 use super::step::{Step, refused, skip};
 use crate::kit::IO_URING;
+use crate::kit::cow::copies_pinned_pages;
 
 pub(super) struct Runner<'a> {
     options: &'a Options,
@@ -118,7 +119,7 @@ impl<'a> Runner<'a> {
         drop(first);
 
         *cached = self.hits(&scene)?.1;
-        let should_cache = self.can_watch(case);
+        let should_cache = self.can_watch(case) && !self.is_copied_by_registering(case);
         expect(*cached || !should_cache, "it was not cached")?;
         expect(
             !*cached || should_cache,
@@ -172,6 +173,14 @@ impl<'a> Runner<'a> {
             Watch::Uffd | Watch::Hooks => case.memory.suits_uffd(),
             watch => watch != Watch::None,
         }
+    }
+
+    /// Verbs forces its way into a read-only mapping, and such a kernel then copies the pages that
+    /// the module has just pinned.
+    fn is_copied_by_registering(&self, case: &Case) -> bool {
+        self.domain.watch() == Watch::Module
+            && case.memory == Memory::ReadProtected
+            && copies_pinned_pages()
     }
 
     /// Makes the case's change, and writes new bytes.
