@@ -63,7 +63,7 @@ mod turn;
 
 pub use self::batch::Batch;
 pub use self::endpoint::{Binding, Endpoint};
-pub use self::gather::{AllGather, TcpGather};
+pub use self::gather::{AllGather, PmixGather, TcpGather};
 pub use self::kind::MemoryKind;
 pub(crate) use self::local::LocalMemory;
 pub use self::local::{Sink, Source};

@@ -16,6 +16,7 @@ pub(crate) mod numa;
 pub(crate) mod page;
 pub(crate) mod pagemap;
 pub(crate) mod platform;
+pub(crate) mod pmix;
 pub(crate) mod populate;
 pub(crate) mod sync;
 pub(crate) mod text;

@@ -8,6 +8,7 @@ mod callbacks;
 mod devices;
 mod failures;
 mod gather;
+mod launchers;
 mod ranks;
 mod slots;
 mod steps;

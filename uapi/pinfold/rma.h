@@ -274,6 +274,29 @@ int pinfold_tcp_all_gather(void *tcp, const void *mine, void *all, size_t len);
 /** Hangs up, and frees `tcp`. NULL does nothing. */
 void pinfold_tcp_close(struct pinfold_tcp *tcp);
 
+/** An all-gather through `mpirun`, `srun --mpi=pmix` or another PMIx launcher. It needs no MPI. */
+typedef struct pinfold_pmix pinfold_pmix;
+
+/**
+ * Connects to the launcher, and gives this process's rank and the job's size. With no launcher it
+ * gives -ENOTCONN at once. Beside Open MPI 5, call `MPI_Init` first. The caller owns `*pmix`.
+ */
+int pinfold_pmix_join(struct pinfold_pmix **pmix, uint32_t *rank, uint32_t *size);
+
+/** Limits each later all-gather. The default is five minutes. */
+int pinfold_pmix_set_timeout(struct pinfold_pmix *pmix, uint64_t timeout_ms);
+
+/**
+ * A `pinfold_all_gather`, whose context is a `struct pinfold_pmix *`. With `len` 0 it is a barrier.
+ */
+int pinfold_pmix_all_gather(void *pmix, const void *mine, void *all, size_t len);
+
+/**
+ * Frees `pmix`. NULL does nothing. If a rank exits without this call, the launcher takes it to
+ * have died.
+ */
+void pinfold_pmix_close(struct pinfold_pmix *pmix);
+
 #ifdef __cplusplus
 }
 #endif

@@ -17,6 +17,8 @@ mod transfer;
 mod datagram;
 mod tcp;
 
+mod pmix;
+
 use std::ffi::c_char;
 
 use super::boundary::text;

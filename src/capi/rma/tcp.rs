@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::Result;
 use crate::capi::boundary::{boxed, call, input, items, output, text, unbox};
 use crate::rma::{AllGather, TcpGather};
 use crate::sys::sync::lock;
@@ -49,14 +50,7 @@ pub unsafe extern "C" fn pinfold_tcp_all_gather(
         if len == 0 {
             return gather.barrier();
         }
-        let (mine, all) = (
-            items(mine.cast::<u8>(), len, "mine")?,
-            output(all.cast::<u8>(), "all").map(|_| all)?,
-        );
-        let mut gathered = vec![0; len.saturating_mul(gather.size() as usize)];
-        gather.all_gather(mine, &mut gathered)?;
-        all.copy_from(gathered.as_ptr().cast(), gathered.len());
-        Ok(())
+        gather_for_c(gather.size(), &mut *gather, mine, all, len)
     })
 }
 
@@ -65,4 +59,27 @@ pub unsafe extern "C" fn pinfold_tcp_all_gather(
 pub unsafe extern "C" fn pinfold_tcp_close(tcp: *mut pinfold_tcp) {
     // SAFETY: the header's contract.
     unsafe { unbox(tcp) }
+}
+
+/// # Safety
+/// `mine` is null or has `len` bytes, and `all` is null or has room for as many from each rank. They
+/// may overlap.
+pub(super) unsafe fn gather_for_c(
+    size: u32,
+    gather: &mut dyn AllGather,
+    mine: *const c_void,
+    all: *mut c_void,
+    len: usize,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (mine, all) = (
+            items(mine.cast::<u8>(), len, "mine")?,
+            output(all.cast::<u8>(), "all").map(|_| all)?,
+        );
+        let mut gathered = vec![0; len.saturating_mul(size as usize)];
+        gather.all_gather(mine, &mut gathered)?;
+        all.copy_from(gathered.as_ptr().cast(), gathered.len());
+        Ok(())
+    }
 }

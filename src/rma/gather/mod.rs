@@ -3,11 +3,15 @@
 mod exchange;
 mod lobby;
 mod lookup;
+mod pmix;
+mod rounds;
+mod shape;
 mod tcp;
 mod within;
 
 pub use self::exchange::AllGather;
 pub(super) use self::exchange::Exchange;
+pub use self::pmix::PmixGather;
 pub use self::tcp::TcpGather;
 #[allow(unused_imports)]
 pub(super) use self::tcp::meeting_address;

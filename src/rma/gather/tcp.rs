@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::exchange::{AllGather, VERSION};
 use super::lobby::admit;
 use super::lookup::look_up;
+use super::shape::check_lengths;
 use crate::error::errno_of;
 use crate::rma::deadline::{Deadline, nap};
 use crate::sys::fork::PerProcess;
@@ -217,17 +218,7 @@ fn connect(addresses: &[SocketAddr], hello: [u64; 3], deadline: Deadline) -> Res
 
 impl AllGather for TcpGather {
     fn all_gather(&mut self, mine: &[u8], all: &mut [u8]) -> Result<()> {
-        if Some(all.len()) != mine.len().checked_mul(self.size as usize) {
-            let cause = format!(
-                "{} bytes are not {} from each of {} ranks",
-                all.len(),
-                mine.len(),
-                self.size
-            );
-            return Err(
-                Error::invalid(cause).remedy("give the team and the all-gather the same size")
-            );
-        }
+        check_lengths(mine, all, self.size)?;
         if self.streams.is_empty() && self.size > 1 {
             return Err(Error::new(
                 ErrorKind::Peer,
