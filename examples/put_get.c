@@ -1,9 +1,11 @@
 /*
- * Each rank puts a greeting in the next rank's segment, and says so with a datagram. It takes the
+ * Each rank puts a greeting in the next rank's segment, and says so with a notice. It takes the
  * three steps that pinfold_attach would take at once. Start one process for each rank:
  *
  *     cc put_get.c $(pkg-config --cflags --libs pinfold) -o put_get
  *     ./put_get 10.0.0.1:7471 RANK SIZE
+ *
+ * On a machine with no RDMA device, set PINFOLD_FABRIC=tcp.
  */
 #include <stdio.h>
 #include <stdlib.h>
@@ -42,9 +44,8 @@ int main(int argc, char **argv)
 
 	next.rank = (rank + 1) % size;
 	len = snprintf(text, sizeof(text), "hello from rank %u", rank) + 1;
-	TRY(pinfold_put(team, ep, next, text, len, NULL));
-	TRY(pinfold_send(team, next.rank, "done", 4));
-	TRY(pinfold_receive(team, text, sizeof(text), 60000, &sender, &len));
+	TRY(pinfold_put_notify(team, ep, next, text, len, "done", 4, NULL));
+	TRY(pinfold_notice_receive(team, text, sizeof(text), 60000, &sender, &len));
 	printf("rank %u has: %s\n", rank, inbox);
 
 	/* A barrier, so that no peer is still at work on this rank. */

@@ -1,6 +1,9 @@
-//! Each rank puts a greeting in the next rank's segment. Start one process for each rank:
+//! Each rank puts a greeting in the next rank's segment, and says so with a notice. Start one process
+//! for each rank:
 //!
 //!     put_get 10.0.0.1:7471 RANK SIZE
+//!
+//! On a machine with no RDMA device, set `PINFOLD_FABRIC=tcp`.
 
 use std::time::Duration;
 
@@ -23,13 +26,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let next = team.remote((rank + 1) % size, 0)?;
     let greeting = format!("hello from rank {rank:<5}");
-    endpoint.put(&next, 0, greeting.as_bytes())?;
+    endpoint.put_and_notify(&next, 0, greeting.as_bytes(), b"done")?;
     let mut bytes = vec![0; greeting.len()];
     endpoint.get(&next, 0, &mut bytes)?;
     assert_eq!(bytes, greeting.as_bytes());
 
-    gather.barrier()?;
+    team.receive_notice(Duration::from_secs(60))?
+        .ok_or("no greeting came")?;
     segment.read(0, &mut bytes)?;
     println!("rank {rank} has: {}", String::from_utf8(bytes)?.trim_end());
+    // No peer is still at work on this rank.
+    gather.barrier()?;
     Ok(())
 }

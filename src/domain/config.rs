@@ -54,6 +54,15 @@ pub struct Config {
     pub service_level: Option<u8>,
     /// A team's InfiniBand partition. Default: the first of which the port is a full member.
     pub pkey: Option<u16>,
+    /// The libfabric provider whose domains are added as devices, and that teams run on: such as
+    /// `tcp`, `efa` or `verbs;ofi_rxm`. Default: `verbs`, which needs no libfabric.
+    pub fabric: Option<String>,
+    /// Where teams listen on a fabric of sockets: interfaces or addresses, each with or without a
+    /// port, such as `eth0,eth1` or `10.0.0.1:7000`. Each is a NIC.
+    ///
+    /// Default: the address at which this process has joined a [`TcpGather`](crate::rma::TcpGather),
+    /// or else loopback.
+    pub listen: Option<String>,
 }
 
 impl Config {
@@ -74,6 +83,8 @@ impl Config {
             traffic_class: self.traffic_class.or(other.traffic_class),
             service_level: self.service_level.or(other.service_level),
             pkey: self.pkey.or(other.pkey),
+            fabric: self.fabric.clone().or(other.fabric),
+            listen: self.listen.clone().or(other.listen),
         }
     }
 

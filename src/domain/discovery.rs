@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 
 use super::handle::Domain;
+use crate::nic::fabric::{self, Provider};
 use crate::nic::verbs::{Pd, device_names};
 use crate::{Error, ErrorKind, Nic, NicInfo, NicOptions, Result};
 
@@ -16,14 +17,21 @@ pub fn rdma_devices() -> Result<Vec<String>> {
 
 impl Domain {
     /// Opens an RDMA device by name, and adds it with a protection domain of its own.
+    ///
+    /// Where [`Config::fabric`](field@crate::Config::fabric) names a provider, this call and the
+    /// two below add its domains instead. Those of `tcp` are named as in
+    /// [`Config::listen`](field@crate::Config::listen).
     pub fn add_device(&self, name: &str, options: &NicOptions) -> Result<Nic> {
-        self.check_can_add()?;
-        self.add_verbs(Pd::open(name, options)?)
+        self.add_devices(&[name], options).map(|nics| nics[0])
     }
 
     /// Adds the named devices, in this order. If one cannot be opened, none is added.
     pub fn add_devices(&self, names: &[impl AsRef<str>], options: &NicOptions) -> Result<Vec<Nic>> {
         self.check_can_add()?;
+        if let Some(provider) = self.provider() {
+            let names: Vec<_> = names.iter().map(AsRef::as_ref).collect();
+            return self.add_fabric_nics(fabric::open_named(&provider, &names)?);
+        }
         let mut opened: Vec<Pd> = Vec::new();
         for name in names {
             let pd = Pd::open(name.as_ref(), options)?;
@@ -50,8 +58,12 @@ impl Domain {
     /// ```
     pub fn add_all_devices(&self, options: &NicOptions) -> Result<Vec<Nic>> {
         self.check_can_add()?;
+        if let Some(provider) = self.provider() {
+            return self.add_provider(&provider);
+        }
         let (mut nics, mut first_failure) = (Vec::new(), None);
-        for name in device_names()? {
+        let or_tcp = |error: Error| error.remedy("install rdma-core, or set PINFOLD_FABRIC=tcp");
+        for name in device_names().map_err(or_tcp)? {
             match Pd::open(&name, options) {
                 Ok(pd) => nics.push(self.add_verbs(pd)?),
                 Err(error) => {
@@ -69,13 +81,27 @@ impl Domain {
                 libc::ENODEV,
                 "this machine has no RDMA device",
             )
-            .remedy("see `rdma link`, and install ibverbs-providers")
+            .remedy("see `rdma link` and install ibverbs-providers, or set PINFOLD_FABRIC=tcp")
         }))
     }
 
-    /// Describes a verbs NIC. Its ports are asked afresh.
+    /// The libfabric provider that the settings name.
+    pub(crate) fn provider(&self) -> Option<Provider> {
+        Provider::named(self.config().fabric.as_deref()?)
+    }
+
+    pub(crate) fn add_provider(&self, provider: &Provider) -> Result<Vec<Nic>> {
+        self.check_can_add()?;
+        self.add_fabric_nics(fabric::open_all(provider, self.config().listen.as_deref())?)
+    }
+
+    /// Describes a verbs NIC. Its ports are asked afresh. Of a libfabric domain, only the name is told.
     pub fn nic_info(&self, nic: Nic) -> Result<NicInfo> {
-        self.verbs(nic)?.info()
+        self.check_usable()?;
+        match self.fabric(nic) {
+            Some(fabric) => Ok(fabric.info()),
+            None => self.verbs(nic)?.info(),
+        }
     }
 
     /// A verbs NIC's `struct ibv_pd *`, on which to make queue pairs that use its keys.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::handle::Domain;
 use crate::hmem::cacheable;
+use crate::nic::fabric::FabricNic;
 use crate::nic::uring::FixedBuffers;
 use crate::nic::verbs::Pd;
 use crate::store::{self, NicKind};
@@ -63,6 +64,13 @@ impl Domain {
         added
     }
 
+    pub(super) fn add_fabric_nics(&self, nics: Vec<FabricNic>) -> Result<Vec<Nic>> {
+        // Opening them has waited for the dynamic loader already, which a miss must not.
+        cacheable::bind_pinning_driver();
+        let add = |nic: Arc<FabricNic>| self.store().nics().add(nic.clone(), NicKind::Fabric(nic));
+        nics.into_iter().map(Arc::new).map(add).collect()
+    }
+
     /// The module's number for a protection domain, if it may register there.
     fn offer_to_module(&self, pd: &Pd) -> Option<u32> {
         let module = self.store().validators().module()?;
@@ -108,6 +116,21 @@ impl Domain {
         Ok(self.store().nics().get(nic.index())?.in_kernel().is_some())
     }
 
+    /// Whether it is an RDMA device or a domain of libfabric.
+    pub(crate) fn is_device(&self, nic: Nic) -> bool {
+        self.verbs(nic).is_ok() || self.fabric(nic).is_some()
+    }
+
+    /// `None` unless it is a domain of libfabric.
+    pub(crate) fn fabric(&self, nic: Nic) -> Option<Arc<FabricNic>> {
+        self.store()
+            .nics()
+            .enter(nic.index())
+            .ok()?
+            .fabric()
+            .cloned()
+    }
+
     pub(crate) fn verbs(&self, nic: Nic) -> Result<Arc<Pd>> {
         self.check_usable()?;
         self.store()
@@ -121,7 +144,7 @@ impl Domain {
                     libc::EOPNOTSUPP,
                     format_args!("{nic} is not an RDMA device"),
                 )
-                .remedy("name one that was added as a device or a protection domain")
+                .remedy("name one that was added as a protection domain, or as a device with PINFOLD_FABRIC unset")
             })
     }
 }

@@ -64,6 +64,13 @@ const SETTINGS: &[(&str, Setter)] = &[
     ("PKEY", |config, text| {
         store_unless_auto(&mut config.pkey, text, pkey)
     }),
+    // Which names are right, only libfabric can tell.
+    ("FABRIC", |config, text| {
+        store(&mut config.fabric, Ok(text.into()))
+    }),
+    ("LISTEN", |config, text| {
+        store(&mut config.listen, Ok(text.into()))
+    }),
     // The preload library reads it. A domain only checks its spelling.
     ("REMOTE_KEYS", |_, text| {
         choice(text, &[("revoked", ()), ("cached", ())])

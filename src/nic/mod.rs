@@ -1,6 +1,7 @@
 //! Registering memory with one NIC.
 
 mod access;
+pub(crate) mod fabric;
 mod registrar;
 pub(crate) mod uring;
 pub(crate) mod verbs;

@@ -1,67 +1,138 @@
-//! What each rank tells all others at the start of a publish.
+//! What a rank tells its peers of itself, in a publish or an export.
 
 use super::errors::garbled;
-use super::nic_set::NicSet;
-use super::queue::Address;
+use super::peer::{Identity, PeerId};
 use super::status::{SegmentInfo, Status};
-use crate::Result;
+use crate::cache::MAX_NICS;
 use crate::wire::{Reader, Writer};
+use crate::{Error, ErrorKind, Nic, Result};
 
+/// Starts exported bytes. Their version follows, and a checksum ends them.
+const EXPORTED: &[u8] = b"pinfold peer";
+const EXPORT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Announcement {
-    pub(super) nics: NicSet,
-    pub(super) mtu: u64,
-    /// By rank: whether the sender has no working connection to it.
-    pub(super) unconnected: Vec<bool>,
-    /// The datagram address of each of its NICs.
-    pub(super) datagrams: Vec<Address>,
-    pub(super) endpoints: Vec<Status<SegmentInfo>>,
+    /// A later one of the same team has a greater one.
+    pub(super) version: u64,
+    /// With the name of its fabric. `None` where only what has changed is told.
+    pub(super) identity: Option<(Identity, String)>,
+    /// In order of number. With an identity, all of them.
+    pub(super) endpoints: Vec<(u32, Status<SegmentInfo>)>,
 }
 
 impl Announcement {
     pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut out = Writer::default();
-        out.u64s([self.nics.bits(), self.mtu, self.endpoints.len() as u64])
-            .prefixed(&Vec::from_iter(
-                self.unconnected.iter().copied().map(u8::from),
-            ))
-            .prefixed(&pack_addresses(&self.datagrams));
-        self.endpoints
-            .iter()
-            .for_each(|status| status.write(&mut out));
+        out.u64s([self.version]).u32(self.identity.is_some().into());
+        if let Some((identity, fabric)) = &self.identity {
+            out.u64s(identity.id.0)
+                .u64s([identity.born])
+                .prefixed(fabric.as_bytes());
+            out.prefixed(identity.name.as_deref().unwrap_or_default().as_bytes());
+            out.u32(identity.addresses.len() as u32);
+            for (nic, address) in &identity.addresses {
+                out.u32(nic.index()).prefixed(address);
+            }
+        }
+        out.u32(self.endpoints.len() as u32);
+        for (index, status) in &self.endpoints {
+            status.write(out.u32(*index));
+        }
         out.finish()
     }
 
-    /// `size` is the team's.
-    pub(super) fn from_bytes(bytes: &[u8], size: u32) -> Result<Self> {
+    pub(super) fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut from = Reader::new(bytes, garbled);
-        let ([nics, mtu, endpoints], unconnected) = (from.u64s()?, from.prefixed()?);
-        let (nics, datagrams) = (
-            NicSet::from_bits_retain(nics),
-            unpack_addresses(from.prefixed()?)?,
-        );
-        if unconnected.len() != size as usize || datagrams.len() != nics.len() {
-            return Err(garbled());
+        let (version, identity) = match (from.u64()?, from.u32()?) {
+            (version, 0) => (version, None),
+            (version, 1) => (version, Some(read_identity(&mut from)?)),
+            _ => return Err(garbled()),
+        };
+        let count = from.u32()?;
+        let endpoints = from.list(count.into(), |from| Ok((from.u32()?, Status::read(from)?)))?;
+        let is_in_order = match identity {
+            Some(_) => endpoints.iter().map(|&(index, _)| index).eq(0..count),
+            None => endpoints.is_sorted_by(|a, b| a.0 < b.0),
+        };
+        match is_in_order && from.rest().is_empty() {
+            true => Ok(Self {
+                version,
+                identity,
+                endpoints,
+            }),
+            false => Err(garbled()),
         }
-        Ok(Self {
-            nics,
-            mtu,
-            unconnected: unconnected.iter().map(|&flag| flag == 1).collect(),
-            datagrams,
-            endpoints: from.list(endpoints, Status::read)?,
-        })
+    }
+
+    /// Bytes that may travel any way, and be kept.
+    pub(super) fn export(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.raw(EXPORTED).u32(EXPORT_VERSION).raw(&self.to_bytes());
+        out.u32(crc32fast::hash(out.written())).finish()
+    }
+
+    pub(super) fn import(bytes: &[u8]) -> Result<Self> {
+        let damaged = || {
+            Error::new(
+                ErrorKind::InvalidInput,
+                libc::EBADMSG,
+                "the peer's bytes are damaged or cut short",
+            )
+            .remedy("pass them whole and unchanged, as its export gave them")
+        };
+        let after_start =
+            bytes
+                .strip_prefix(EXPORTED)
+                .ok_or_else(|| match EXPORTED.starts_with(bytes) {
+                    true => damaged(),
+                    false => Error::invalid("these are not the bytes of a pinfold peer").remedy(
+                        "pass what its team's export gave, not a descriptor or an encoding of it",
+                    ),
+                })?;
+        let (checked, checksum) = bytes.split_last_chunk().ok_or_else(damaged)?;
+        if crc32fast::hash(checked) != u32::from_le_bytes(*checksum) {
+            return Err(damaged());
+        }
+        let (body, _) = after_start.split_last_chunk::<4>().ok_or_else(damaged)?;
+        let (version, body) = body.split_first_chunk().ok_or_else(damaged)?;
+        match u32::from_le_bytes(*version) {
+            EXPORT_VERSION => {
+                let whole = Self::from_bytes(body)
+                    .ok()
+                    .filter(|read| read.identity.is_some());
+                whole.ok_or_else(damaged)
+            }
+            version => {
+                let cause = format!(
+                    "the peer's bytes have format {version}, and this release reads {EXPORT_VERSION}"
+                );
+                Err(
+                    Error::new(ErrorKind::Unavailable, libc::EPROTONOSUPPORT, cause)
+                        .remedy("upgrade pinfold here"),
+                )
+            }
+        }
     }
 }
 
-pub(super) fn pack_addresses(addresses: &[Address]) -> Vec<u8> {
-    addresses
-        .iter()
-        .flat_map(|address| address.to_bytes())
-        .collect()
-}
-
-pub(super) fn unpack_addresses(bytes: &[u8]) -> Result<Vec<Address>> {
-    bytes
-        .chunks(Address::LEN)
-        .map(Address::from_bytes)
-        .collect()
+fn read_identity(from: &mut Reader<'_>) -> Result<(Identity, String)> {
+    let text =
+        |from: &mut Reader<'_>| String::from_utf8(from.prefixed()?.to_vec()).map_err(|_| garbled());
+    let (id, born, fabric, name) = (PeerId(from.u64s()?), from.u64()?, text(from)?, text(from)?);
+    let count = from.u32()?;
+    let addresses = from.list(count.into(), |from| match from.u32()? {
+        nic if (nic as usize) < MAX_NICS => Ok((Nic::new(nic), from.prefixed()?.to_vec())),
+        _ => Err(garbled()),
+    })?;
+    let name = Some(name).filter(|name| !name.is_empty());
+    Ok((
+        Identity {
+            id,
+            name,
+            born,
+            addresses,
+        },
+        fabric,
+    ))
 }

@@ -2,25 +2,42 @@
 
 use std::marker::PhantomData;
 
+use super::atomic::Atomic;
 use super::local::{LocalMemory, Sink, Source};
+use super::notice::Notice;
 use super::remote::RemoteSegment;
-use crate::{Nic, Result};
+use crate::{Error, ErrorKind, Nic, Result};
 
-/// One put or get.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Action {
+    Put,
+    Get,
+    /// The local bytes get the old value.
+    Atomic(Atomic),
+}
+
+/// One put, get or atomic.
 #[derive(Debug)]
 pub(super) struct Block {
     pub(super) local: LocalMemory,
     pub(super) remote: RemoteSegment,
     pub(super) offset: u64,
-    pub(super) is_put: bool,
+    pub(super) action: Action,
 }
 
-/// Any number of puts and gets, with any segments, that complete as one and in no set order.
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    pub(super) blocks: Vec<Block>,
+    /// Each with the rank that it is for.
+    pub(super) notices: Vec<(u32, Vec<u8>)>,
+    pub(super) nics: Vec<Nic>,
+}
+
+/// Any number of puts, gets and atomics, with any segments, that complete as one and in no set order.
 #[derive(Debug, Default)]
 #[must_use = "nothing moves until an endpoint runs or starts the batch"]
 pub struct Batch<'a> {
-    blocks: Vec<Block>,
-    nics: Vec<Nic>,
+    contents: Contents,
     memory: PhantomData<&'a mut ()>,
 }
 
@@ -32,7 +49,7 @@ impl<'a> Batch<'a> {
 
     /// Uses only these NICs. By default, or with none, all that the two endpoints share.
     pub fn nics(mut self, nics: &[Nic]) -> Self {
-        self.nics = nics.to_vec();
+        self.contents.nics = nics.to_vec();
         self
     }
 
@@ -43,7 +60,7 @@ impl<'a> Batch<'a> {
         offset: u64,
         from: impl Into<Source<'a>>,
     ) -> Result<()> {
-        self.push(from.into().0, to, offset, true)
+        self.push(from.into().0, to, offset, Action::Put)
     }
 
     /// Adds a copy that fills `to` from `offset` in a segment.
@@ -53,17 +70,62 @@ impl<'a> Batch<'a> {
         offset: u64,
         to: impl Into<Sink<'a>>,
     ) -> Result<()> {
-        let local = to.into().0;
-        local
-            .slot()
-            .iter()
-            .try_for_each(|slot| slot.check_writable())?;
-        self.push(local, from, offset, false)
+        self.push(to.into().0, from, offset, Action::Get)
     }
 
-    /// Its blocks, and the NICs that it names.
-    pub(super) fn into_parts(self) -> (Vec<Block>, Vec<Nic>) {
-        (self.blocks, self.nics)
+    /// Adds an atomic addition, which wraps, to the 64-bit word at `offset` in a segment of host
+    /// memory. `old` is 8 bytes of host memory, and gets what the word was.
+    ///
+    /// It is atomic with every other rank's atomics, and with those of the owner's CPU.
+    pub fn fetch_add(
+        &mut self,
+        at: &RemoteSegment,
+        offset: u64,
+        value: u64,
+        old: impl Into<Sink<'a>>,
+    ) -> Result<()> {
+        self.push(
+            old.into().0,
+            at,
+            offset,
+            Action::Atomic(Atomic::FetchAdd(value)),
+        )
+    }
+
+    /// As [`fetch_add`](Self::fetch_add), but the word becomes `desired` if it is `expected`.
+    pub fn compare_swap(
+        &mut self,
+        at: &RemoteSegment,
+        offset: u64,
+        expected: u64,
+        desired: u64,
+        old: impl Into<Sink<'a>>,
+    ) -> Result<()> {
+        let atomic = Atomic::CompareSwap { expected, desired };
+        self.push(old.into().0, at, offset, Action::Atomic(atomic))
+    }
+
+    /// Adds a [`Notice`] for a rank. It leaves once every block has succeeded, so what was put is
+    /// visible to the rank that gets it. A batch needs no blocks to carry one.
+    ///
+    /// If the batch succeeds, the rank gets it exactly once, and otherwise at most once. While the
+    /// rank has 4,096 that it has not taken, the batch waits.
+    pub fn notify(&mut self, rank: u32, bytes: &[u8]) -> Result<()> {
+        if bytes.len() > Notice::MAX_LEN {
+            let cause = format!(
+                "a notice of {} bytes is past the limit of {}",
+                bytes.len(),
+                Notice::MAX_LEN
+            );
+            return Err(Error::new(ErrorKind::Limit, libc::EMSGSIZE, cause)
+                .remedy("put the rest in a segment"));
+        }
+        self.contents.notices.push((rank, bytes.to_vec()));
+        Ok(())
+    }
+
+    pub(super) fn into_contents(self) -> Contents {
+        self.contents
     }
 
     fn push(
@@ -71,15 +133,33 @@ impl<'a> Batch<'a> {
         local: LocalMemory,
         remote: &RemoteSegment,
         offset: u64,
-        is_put: bool,
+        action: Action,
     ) -> Result<()> {
-        remote.check_bounds(offset, local.bytes().len)?;
+        let bytes = local.bytes();
+        if !matches!(action, Action::Put) {
+            local
+                .slot()
+                .iter()
+                .try_for_each(|slot| slot.check_writable())?;
+        }
+        remote.check_bounds(offset, bytes.len)?;
+        if let Action::Atomic(_) = action {
+            if bytes.len != Atomic::LEN {
+                return Err(Error::invalid(format!(
+                    "an atomic's result does not fit {} bytes",
+                    bytes.len
+                ))
+                .remedy("give it 8"));
+            }
+            Atomic::check_on_host(bytes)
+                .and_then(|()| Atomic::check_aligned(remote.addr() + offset))?;
+        }
         let remote = remote.clone();
-        self.blocks.push(Block {
+        self.contents.blocks.push(Block {
             local,
             remote,
             offset,
-            is_put,
+            action,
         });
         Ok(())
     }

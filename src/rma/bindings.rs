@@ -1,5 +1,7 @@
 //! This rank's endpoints, and the segment that is bound to each.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::errors::no_endpoint;
@@ -21,7 +23,7 @@ impl EndpointState {
         self.nics
     }
 
-    /// `is_named`: whether a publish that is under way names this endpoint.
+    /// `is_named`: whether a publish or an export that is under way names this endpoint.
     pub(super) fn status(&self, is_named: bool) -> Status<&Arc<WeakSegment>> {
         match &self.segment {
             None => Status::Unbound,
@@ -35,6 +37,7 @@ impl EndpointState {
 pub(super) struct Bindings {
     rank: u32,
     endpoints: Mutex<Vec<EndpointState>>,
+    snapshots: AtomicU64,
 }
 
 impl Bindings {
@@ -42,6 +45,7 @@ impl Bindings {
         Self {
             rank,
             endpoints: Mutex::default(),
+            snapshots: AtomicU64::new(0),
         }
     }
 
@@ -61,8 +65,20 @@ impl Bindings {
         found.ok_or_else(|| no_endpoint(self.rank, index))
     }
 
-    pub(super) fn snapshot(&self) -> Vec<EndpointState> {
-        lock(&self.endpoints).clone()
+    /// Also its version, from 1. Those of `named` that have live segments are published from now on,
+    /// since a peer may hear of them whatever becomes of the call.
+    pub(super) fn snapshot(&self, named: &[u32]) -> Result<(u64, Vec<EndpointState>)> {
+        let mut endpoints = lock(&self.endpoints);
+        for &index in named {
+            let endpoint = endpoints
+                .get(index as usize)
+                .ok_or_else(|| no_endpoint(self.rank, index))?;
+            endpoint.status(true).published(self.rank, index)?;
+        }
+        for &index in named {
+            endpoints[index as usize].is_published = true;
+        }
+        Ok((self.snapshots.fetch_add(1, Relaxed) + 1, endpoints.clone()))
     }
 
     pub(super) fn bind(&self, index: u32, segment: &Arc<WeakSegment>) -> Result<()> {
@@ -77,13 +93,5 @@ impl Bindings {
             None => (endpoint.segment, endpoint.is_published) = (Some(Arc::clone(segment)), false),
         }
         Ok(())
-    }
-
-    /// `announced` has, by endpoint, the segment that peers were told of.
-    pub(super) fn mark_published(&self, announced: &[Option<Arc<WeakSegment>>]) {
-        for (endpoint, announced) in lock(&self.endpoints).iter_mut().zip(announced) {
-            let both = endpoint.segment.as_ref().zip(announced.as_ref());
-            endpoint.is_published = both.is_some_and(|(bound, told)| Arc::ptr_eq(bound, told));
-        }
     }
 }

@@ -23,7 +23,8 @@ pub struct Endpoint {
     nics: NicSet,
 }
 
-/// Proof that a live segment is bound to an endpoint, which [`Team::publish`](super::Team::publish) asks for.
+/// Proof that a live segment is bound to an endpoint, which [`Team::publish`](super::Team::publish) and
+/// [`Team::export`](super::Team::export) ask for.
 ///
 /// So a program that publishes an unbound or a destroyed segment does not compile.
 #[derive(Clone, Copy, Debug)]
@@ -121,10 +122,44 @@ impl Endpoint {
         self.run(batch)
     }
 
+    /// As [`put`](Self::put), and the segment's owner then gets a [notice](Batch::notify).
+    pub fn put_and_notify<'a>(
+        &self,
+        to: &RemoteSegment,
+        offset: u64,
+        from: impl Into<Source<'a>>,
+        notice: &[u8],
+    ) -> Result<()> {
+        let mut batch = Batch::new();
+        batch.put(to, offset, from)?;
+        batch.notify(to.rank(), notice)?;
+        self.run(batch)
+    }
+
+    /// Runs one [`Batch::fetch_add`], and gives what the word was.
+    pub fn fetch_add(&self, at: &RemoteSegment, offset: u64, value: u64) -> Result<u64> {
+        let (mut old, mut batch) = ([0; 8], Batch::new());
+        batch.fetch_add(at, offset, value, &mut old)?;
+        self.run(batch).map(|()| u64::from_ne_bytes(old))
+    }
+
+    /// Runs one [`Batch::compare_swap`], and gives what the word was.
+    pub fn compare_swap(
+        &self,
+        at: &RemoteSegment,
+        offset: u64,
+        expected: u64,
+        desired: u64,
+    ) -> Result<u64> {
+        let (mut old, mut batch) = ([0; 8], Batch::new());
+        batch.compare_swap(at, offset, expected, desired, &mut old)?;
+        self.run(batch).map(|()| u64::from_ne_bytes(old))
+    }
+
     /// Runs a batch, and waits for all of it.
     pub fn run(&self, batch: Batch<'_>) -> Result<()> {
         // SAFETY: the transfer ends within this call.
-        unsafe { Transfer::start(&self.member, self.nics, batch, false) }?.wait()
+        unsafe { Transfer::start(&self.member, self.nics, batch, true) }?.wait()
     }
 
     /// Starts a put, as [`start`](Self::start) does.
@@ -151,13 +186,14 @@ impl Endpoint {
         self.start(batch)
     }
 
-    /// Starts a batch. What does not fit in the NICs' queues now goes in later calls on the team.
+    /// Starts a batch. What does not fit in the NICs' queues now goes in later calls on the team,
+    /// or from its thread once [`Team::poll_fd`](super::Team::poll_fd) has been called.
     /// If a block is refused, none has moved. `EAGAIN` means that too many transfers are out.
     ///
     /// Its memory must be slots and segments, or come from `from_raw`, since a borrow could end
     /// while the NIC is still at work.
     pub fn start(&self, batch: Batch<'static>) -> Result<Transfer> {
         // SAFETY: the batch's memory lasts for ever, even if the transfer is leaked.
-        unsafe { Transfer::start(&self.member, self.nics, batch, true) }
+        unsafe { Transfer::start(&self.member, self.nics, batch, false) }
     }
 }

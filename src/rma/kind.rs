@@ -77,15 +77,15 @@ impl MemoryKind {
             return Err(Error::invalid("a segment cannot be empty")
                 .remedy("a rank with nothing to offer publishes no segment"));
         }
-        let (verbs, others): (Vec<_>, Vec<_>) = self
+        let (devices, others): (Vec<_>, Vec<_>) = self
             .domain
             .nics()
-            .partition(|&nic| self.domain.verbs(nic).is_ok());
-        let arena = match verbs.is_empty() {
+            .partition(|&nic| self.domain.is_device(nic));
+        let arena = match devices.is_empty() {
             true => make(RIGHTS, &others),
             false => make(
                 RIGHTS | Settings::resolve(self.domain.config()).ordering,
-                &verbs,
+                &devices,
             ),
         };
         let mut arena = arena.map_err(|error| {

@@ -6,7 +6,9 @@
 //! | create | [`MemoryKind::allocate`], [`MemoryKind::at`] | a [`Segment`] |
 //! | bind | [`Endpoint::bind`] | a [`Binding`] |
 //! | publish, on every rank | [`Team::publish`], then [`Team::remote`] | a [`RemoteSegment`] |
+//! | or with no collective call | [`Team::export`], [`Team::add_peer`], then [`Team::remote`] | the same |
 //! | transfer | [`Endpoint::put`], [`Endpoint::get`], [`Endpoint::start`] | |
+//! | say that it has arrived | [`Batch::notify`], [`Team::receive_notice`] | a [`Notice`] |
 //!
 //! [`Endpoint::attach`] creates, binds and publishes in one call.
 //!
@@ -35,20 +37,24 @@
 //! ```
 
 mod announcement;
+mod area;
+mod atomic;
 mod batch;
 mod bindings;
 mod deadline;
+mod describe;
 mod directory;
 mod endpoint;
 mod engine;
 mod errors;
 mod gather;
 mod kind;
-mod known_keys;
 mod local;
 mod member;
 mod nic_set;
+mod notice;
 mod options;
+mod peer;
 mod prepare;
 mod publish;
 pub(crate) mod queue;
@@ -59,6 +65,7 @@ mod stats;
 mod status;
 mod team;
 mod transfer;
+mod transport;
 mod turn;
 
 pub use self::batch::Batch;
@@ -67,6 +74,7 @@ pub use self::gather::{AllGather, PmixGather, TcpGather};
 pub use self::kind::MemoryKind;
 pub(crate) use self::local::LocalMemory;
 pub use self::local::{Sink, Source};
+pub use self::notice::Notice;
 pub use self::options::TeamOptions;
 pub use self::remote::RemoteSegment;
 pub use self::segment::Segment;

@@ -22,6 +22,15 @@ impl NicSet {
         self.intersects(Self::of([nic]))
     }
 
+    /// Those that are also `preferred`, or all if none is.
+    pub(super) fn preferring(self, preferred: Self) -> Self {
+        if self.intersects(preferred) {
+            self & preferred
+        } else {
+            self
+        }
+    }
+
     pub(super) fn len(self) -> usize {
         self.bits().count_ones() as usize
     }

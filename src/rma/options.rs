@@ -16,6 +16,12 @@ pub struct TeamOptions {
     pub bounce_bytes: usize,
     /// How many non-blocking transfers may be out at once. Default: 16,384.
     pub max_transfers: usize,
+    /// The libfabric provider to run on, or `verbs`. Its domains are added as NICs, if the domain has
+    /// none of them. Default: [`Config::fabric`](field@crate::Config::fabric).
+    pub fabric: Option<String>,
+    /// A name of up to 1,024 bytes that this process keeps when it restarts. A peer that adds the new
+    /// team's bytes then drops the old team at once, and refuses its bytes.
+    pub name: Option<String>,
 }
 
 impl Default for TeamOptions {
@@ -26,6 +32,8 @@ impl Default for TeamOptions {
             gid_index: None,
             bounce_bytes: 1 << 20,
             max_transfers: 1 << 14,
+            fabric: None,
+            name: None,
         }
     }
 }

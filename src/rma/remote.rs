@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::errors::destroyed;
+use super::peer::Peer;
 use super::segment::WeakSegment;
 use super::status::SegmentInfo;
 use crate::{Error, ErrorKind, Result};
@@ -12,12 +13,12 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 struct Published {
     team: u64,
-    rank: u32,
+    peer: Arc<Peer>,
     endpoint: u32,
     info: SegmentInfo,
     /// The segment itself, if this rank owns it.
     own: Option<Arc<WeakSegment>>,
-    /// A later publish has shown that it is gone.
+    /// Its owner has said that it is gone.
     is_destroyed: AtomicBool,
 }
 
@@ -28,14 +29,14 @@ pub struct RemoteSegment(Arc<Published>);
 impl RemoteSegment {
     pub(super) fn new(
         team: u64,
-        rank: u32,
+        peer: &Arc<Peer>,
         endpoint: u32,
         info: SegmentInfo,
         own: Option<Arc<WeakSegment>>,
     ) -> Self {
         Self(Arc::new(Published {
             team,
-            rank,
+            peer: Arc::clone(peer),
             endpoint,
             info,
             own,
@@ -45,7 +46,7 @@ impl RemoteSegment {
 
     /// The rank that owns it.
     pub fn rank(&self) -> u32 {
-        self.0.rank
+        self.0.peer.rank()
     }
 
     /// Its address in that rank.
@@ -58,10 +59,9 @@ impl RemoteSegment {
         self.0.info.len
     }
 
-    /// False if its owner's NICs cannot reach it. Transfers with it then advance only while the
-    /// owner is in [`Team::progress`](super::Team::progress), or waits in another call on its team.
+    /// False if its owner's NICs cannot reach it. The owner's team then copies for its peers.
     pub fn is_registered(&self) -> bool {
-        self.0.info.keys.is_some()
+        self.0.info.is_registered
     }
 
     pub(super) fn check_bounds(&self, offset: u64, len: usize) -> Result<()> {
@@ -83,8 +83,8 @@ impl RemoteSegment {
         )
     }
 
-    pub(super) fn endpoint(&self) -> u32 {
-        self.0.endpoint
+    pub(super) fn peer(&self) -> &Arc<Peer> {
+        &self.0.peer
     }
 
     pub(super) fn info(&self) -> &SegmentInfo {
@@ -107,9 +107,14 @@ impl RemoteSegment {
         self.check_alive()
     }
 
+    pub(super) fn destroyed(&self) -> Error {
+        destroyed(self.rank(), self.0.endpoint)
+    }
+
     pub(super) fn check_alive(&self) -> Result<()> {
+        self.0.peer.check_present()?;
         match self.0.is_destroyed.load(Relaxed) || self.own().is_some_and(|own| !own.is_alive()) {
-            true => Err(destroyed(self.0.rank, self.0.endpoint)),
+            true => Err(self.destroyed()),
             false => Ok(()),
         }
     }

@@ -6,6 +6,8 @@ use crate::{Access, Config};
 
 const DEFAULT_BOUNCE_THRESHOLD: u64 = 16 << 10;
 const DEFAULT_PEER_TIMEOUT: Duration = Duration::from_secs(30);
+/// As good as for ever, and still safe to add to a clock.
+const LONGEST_PEER_TIMEOUT: Duration = Duration::from_secs(1 << 30);
 
 /// The fields of a [`Config`] that concern this layer, with nothing left open.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +22,8 @@ impl Settings {
     pub(super) fn resolve(config: &Config) -> Self {
         Self {
             bounce_threshold: config.bounce_threshold.unwrap_or(DEFAULT_BOUNCE_THRESHOLD),
-            peer_timeout: config.peer_timeout.unwrap_or(DEFAULT_PEER_TIMEOUT),
+            peer_timeout: (config.peer_timeout.unwrap_or(DEFAULT_PEER_TIMEOUT))
+                .min(LONGEST_PEER_TIMEOUT),
             ordering: match config.relaxed_ordering {
                 None => Access::RELAXED_ORDERING,
                 Some(_) => Access::empty(),

@@ -18,10 +18,16 @@ pub struct TeamStats {
     pub read_backs: u64,
     /// Transfers that started, and ended in an error.
     pub failed_transfers: u64,
-    /// Datagrams that left.
+    /// Datagrams that were taken to be sent.
     pub datagrams_sent: u64,
     /// Datagrams that arrived, and were kept.
     pub datagrams_received: u64,
+    /// Notices that their targets have acknowledged.
+    pub notices_sent: u64,
+    /// Notices that arrived.
+    pub notices_received: u64,
+    /// The connections that are open now, to peers and from them.
+    pub connections: u64,
     zero_copy_by_nic: Vec<u64>,
 }
 
@@ -45,6 +51,9 @@ impl TeamStats {
             ("failed_transfers", self.failed_transfers),
             ("datagrams_sent", self.datagrams_sent),
             ("datagrams_received", self.datagrams_received),
+            ("notices_sent", self.notices_sent),
+            ("notices_received", self.notices_received),
+            ("connections", self.connections),
         ]
         .into_iter()
     }

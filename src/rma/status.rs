@@ -3,7 +3,7 @@
 use super::errors::{destroyed, garbled};
 use super::nic_set::NicSet;
 use crate::wire::{Reader, Writer};
-use crate::{Descriptor, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What a segment's owner says about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,14 +13,12 @@ pub(super) struct SegmentInfo {
     pub(super) len: u64,
     /// The NICs through which it can be reached.
     pub(super) nics: NicSet,
-    /// Whether a write can be acknowledged before it is visible. Any can, but the first release asks.
-    pub(super) needs_read_back: bool,
-    /// `None` if it could not be registered.
-    pub(super) keys: Option<Descriptor>,
+    /// Whether it has keys, which a peer asks for when it first uses it.
+    pub(super) is_registered: bool,
 }
 
 /// How far an endpoint has come towards a published segment.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Status<T> {
     Unbound,
     Unpublished,
@@ -49,7 +47,7 @@ impl<T> Status<T> {
             ),
             Self::Unpublished => (
                 "has a segment that is bound but not published",
-                "name that endpoint in a publish",
+                "name that endpoint in a publish or an export",
             ),
         };
         let cause = format!("endpoint {endpoint} of rank {rank} {cause}");
@@ -60,44 +58,32 @@ impl<T> Status<T> {
 impl Status<SegmentInfo> {
     pub(super) fn write(&self, out: &mut Writer) {
         match self {
-            Self::Unbound => out.u64s([0]),
-            Self::Unpublished => out.u64s([1]),
-            Self::Destroyed => out.u64s([2]),
-            Self::Published(info) => out
-                .u64s([
-                    3,
-                    info.id,
-                    info.addr,
-                    info.len,
-                    info.nics.bits(),
-                    info.needs_read_back.into(),
-                ])
-                .prefixed(
-                    &info
-                        .keys
-                        .as_ref()
-                        .map(Descriptor::to_bytes)
-                        .unwrap_or_default(),
-                ),
+            Self::Unbound => out.u32(0),
+            Self::Unpublished => out.u32(1),
+            Self::Destroyed => out.u32(2),
+            Self::Published(info) => out.u32(3 + u32::from(info.is_registered)).u64s([
+                info.id,
+                info.addr,
+                info.len,
+                info.nics.bits(),
+            ]),
         };
     }
 
     pub(super) fn read(from: &mut Reader<'_>) -> Result<Self> {
-        Ok(match from.u64s()? {
-            [0] => Self::Unbound,
-            [1] => Self::Unpublished,
-            [2] => Self::Destroyed,
-            [3] => {
-                let ([id, addr, len, nics, read_back], keys) = (from.u64s()?, from.prefixed()?);
+        Ok(match from.u32()? {
+            0 => Self::Unbound,
+            1 => Self::Unpublished,
+            2 => Self::Destroyed,
+            stage @ (3 | 4) => {
+                let [id, addr, len, nics] = from.u64s()?;
+                addr.checked_add(len).ok_or_else(garbled)?;
                 Self::Published(SegmentInfo {
                     id,
                     addr,
                     len,
                     nics: NicSet::from_bits_retain(nics),
-                    needs_read_back: read_back != 0,
-                    keys: (!keys.is_empty())
-                        .then(|| Descriptor::from_bytes(keys))
-                        .transpose()?,
+                    is_registered: stage == 4,
                 })
             }
             _ => return Err(garbled()),

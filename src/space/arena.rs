@@ -35,8 +35,17 @@ pub(crate) fn cannot_be_registered(error: &Error) -> bool {
         || matches!(error.errno(), libc::EFAULT | libc::EOPNOTSUPP)
 }
 
+/// Whether a device can no longer register anything, as after its removal.
+fn has_failed(domain: &Domain, nic: Nic) -> bool {
+    let (byte, nics) = (0u8, [nic]);
+    let options = PreregisterOptions::default().nics(&nics);
+    // SAFETY: no right is asked for, and the region ends before the byte.
+    let trial = || unsafe { domain.preregister_exact(&byte, 1, Access::LOCAL_READ, &options) };
+    domain.is_device(nic) && trial().is_err_and(|error| error.kind() != ErrorKind::Limit)
+}
+
 impl Arena {
-    /// Allocates whole pages that hold `len` bytes, and registers them with `nics`.
+    /// Allocates whole pages that hold `len` bytes, and registers them with those of `nics` that work.
     pub(crate) fn allocate(
         domain: &Domain,
         space: Space,
@@ -90,12 +99,26 @@ impl Arena {
         } else {
             Domain::preregister
         };
-        let (start, options) = (
-            self.bytes.as_ptr(),
-            PreregisterOptions::default().nics(nics),
-        );
+        let (domain, start, len) = (&self.domain, self.bytes.as_ptr(), self.bytes.len);
         // SAFETY: the caller's promise.
-        match unsafe { register(&self.domain, start, self.bytes.len, self.access, &options) } {
+        let with = |nics: &[Nic]| unsafe {
+            register(
+                domain,
+                start,
+                len,
+                self.access,
+                &PreregisterOptions::default().nics(nics),
+            )
+        };
+        let registered = with(nics).or_else(|error| {
+            let is_working = |&nic: &Nic| nics.len() > 1 && !has_failed(domain, nic);
+            let working: Vec<_> = nics.iter().copied().filter(is_working).collect();
+            match (1..nics.len()).contains(&working.len()) {
+                true => with(&working),
+                false => Err(error),
+            }
+        });
+        match registered {
             Ok(region) => self.region = Some(region),
             Err(error) if cannot_be_registered(&error) => {
                 log::info!("transfers will be copied: {error}")

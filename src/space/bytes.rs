@@ -68,6 +68,10 @@ impl Bytes {
         ptr::with_exposed_provenance_mut(self.addr)
     }
 
+    pub(crate) fn is_host(&self) -> bool {
+        self.within.is_none()
+    }
+
     pub(crate) fn space(&self) -> Space {
         self.within
             .map_or(Space::Host, |within| within.device().into())

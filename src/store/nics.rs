@@ -9,6 +9,7 @@ use std::sync::{Arc, RwLock};
 use super::mr::{Mr, Mrs};
 use crate::cache::MAX_NICS;
 use crate::callback::call_out;
+use crate::nic::fabric::FabricNic;
 use crate::nic::verbs::Pd;
 use crate::sys::sync::{read_lock, write_lock};
 use crate::{Error, ErrorKind, Registrar, Registration, Request, Result};
@@ -41,6 +42,7 @@ pub(crate) enum NicKind {
         pd: Arc<Pd>,
         in_kernel: Option<u32>,
     },
+    Fabric(Arc<FabricNic>),
     IoUring,
     /// Its registrar is the caller's code.
     Custom,
@@ -90,14 +92,21 @@ impl NicEntry {
     pub(crate) fn pd(&self) -> Option<&Arc<Pd>> {
         match &self.kind {
             NicKind::Verbs { pd, .. } => Some(pd),
-            NicKind::IoUring | NicKind::Custom => None,
+            NicKind::Fabric(_) | NicKind::IoUring | NicKind::Custom => None,
+        }
+    }
+
+    pub(crate) fn fabric(&self) -> Option<&Arc<FabricNic>> {
+        match &self.kind {
+            NicKind::Fabric(nic) => Some(nic),
+            NicKind::Verbs { .. } | NicKind::IoUring | NicKind::Custom => None,
         }
     }
 
     pub(crate) fn in_kernel(&self) -> Option<u32> {
         match self.kind {
             NicKind::Verbs { in_kernel, .. } => in_kernel,
-            NicKind::IoUring | NicKind::Custom => None,
+            NicKind::Fabric(_) | NicKind::IoUring | NicKind::Custom => None,
         }
     }
 

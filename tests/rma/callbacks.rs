@@ -2,16 +2,17 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{LazyLock, Mutex, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, LazyLock, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use memmap2::MmapRaw;
 use pinfold::hmem::{AllocationInfo, Backend, BasePtr, Device, DeviceInfo, Flags, Kind, Place};
-use pinfold::rma::{Endpoint, MemoryKind, Team, TeamOptions};
+use pinfold::rma::{Endpoint, MemoryKind, Segment, Team, TeamOptions};
 use pinfold::space::{Space, Spaces};
 use pinfold::{Access, Domain, Result};
 
@@ -44,8 +45,37 @@ pub fn run_hook() {
     }
 }
 
+type CopyHook = (Vec<Range<usize>>, Arc<dyn Fn() + Send + Sync>);
+static COPY_HOOK: Mutex<Option<CopyHook>> = Mutex::new(None);
+
+/// Runs `body`, while each copy to or from these segments of [`hooked_space`] runs `hook`, on whatever
+/// thread. Gives how many did so to the hook's end.
+pub fn on_every_copy_of(
+    segments: &[&Segment],
+    hook: impl Fn() + Send + Sync + 'static,
+    body: impl FnOnce(),
+) -> usize {
+    let (count, ranges) = (
+        Arc::new(AtomicUsize::new(0)),
+        segments
+            .iter()
+            .map(|one| one.addr()..one.addr() + one.len()),
+    );
+    let counted = Arc::clone(&count);
+    *COPY_HOOK.lock().unwrap() = Some((
+        ranges.collect(),
+        Arc::new(move || {
+            hook();
+            counted.fetch_add(1, SeqCst);
+        }),
+    ));
+    body();
+    drop(COPY_HOOK.lock().unwrap().take());
+    count.load(SeqCst)
+}
+
 /// A hook that takes each lock of the team, the spaces and the domain.
-pub fn calling_back(domain: &Domain, team: &Team) -> impl FnOnce() + 'static {
+pub fn calling_back(domain: &Domain, team: &Team) -> impl FnOnce() + Send + 'static {
     let (domain, team) = (domain.clone(), team.clone());
     move || {
         team.progress().unwrap();
@@ -117,6 +147,12 @@ unsafe impl Backend for Hooked {
     }
 
     fn copy(&self, _: u32, to: Place<'_>, from: Place<'_>) -> Result<()> {
+        let is_in =
+            |range: &Range<usize>| range.contains(&to.addr()) || range.contains(&from.addr());
+        let hook = COPY_HOOK.lock().unwrap().clone();
+        hook.iter()
+            .filter(|(ranges, _)| ranges.iter().any(is_in))
+            .for_each(|(_, hook)| hook());
         run_hook();
         // SAFETY: both sides are mapped in the host, and are of one length.
         unsafe { std::ptr::copy(from.addr() as *const u8, to.addr() as *mut u8, to.len()) };

@@ -1,4 +1,4 @@
-//! Device memory, on the test drivers. Soft-RoCE cannot register it, so it goes through bounce
+//! Device memory, on the test drivers. Neither Soft-RoCE nor `tcp` can register it, so it goes through bounce
 //! buffers, and its owner serves.
 
 use pinfold::Access;
@@ -7,7 +7,8 @@ use pinfold::rma::{MemoryKind, Sink, Source};
 use pinfold::space::{Space, Spaces};
 
 use crate::assert_fails;
-use crate::callbacks::{calling_back, hooked_space, with_hook};
+use crate::callbacks::{calling_back, hooked_space, on_every_copy_of};
+use crate::fabric::Node;
 use crate::ranks::{Rank, assert_holds, pattern};
 
 const KINDS: [Kind; 3] = [Kind::Cuda, Kind::Ze, Kind::Hip];
@@ -87,7 +88,7 @@ fn host_and_device_memory_meet_in_every_pairing() {
             .get(&next, 5, Sink::from(&slot).slice(..len).unwrap())
             .unwrap();
         assert_holds(&slot, 0, &source);
-        me.serving_barrier();
+        me.barrier();
         assert_holds(&segment, 5, &sent_by(me.previous(), 0));
         me.barrier();
 
@@ -104,7 +105,7 @@ fn host_and_device_memory_meet_in_every_pairing() {
             .unwrap();
         me.endpoint.get(&next, 3, &mut back).unwrap();
         assert!(back == source);
-        me.serving_barrier();
+        me.barrier();
         assert_holds(&segment, 3, &sent_by(me.previous(), 1));
         me.barrier();
     }
@@ -120,62 +121,59 @@ fn host_and_device_memory_meet_in_every_pairing() {
 
 #[test]
 #[ignore = "skipped: needs the guest (tools/guest-tests)"]
-fn an_owner_that_never_serves_times_out_and_a_late_one_writes_nothing() {
-    let mut me = Rank::join(2, "peer_timeout=3s");
-    let segment = me.attach(on(Kind::Cuda, 0), 1000);
-    segment.memset(.., 1).unwrap();
-    if me.rank == 0 {
-        assert_fails(
-            me.endpoint.put(&me.next(), 0, &[2; 1000]),
-            libc::ETIMEDOUT,
-            "must call progress",
-        );
-    }
-    me.barrier();
-    me.serving_barrier();
-    me.team.publish(&[], &mut me.gather).unwrap();
-    assert_holds(&segment, 0, &[1; 1000]);
-    me.barrier();
-
-    let next = me.next();
+fn an_owner_serves_with_no_call_until_it_destroys_the_segment() {
+    let mut me = Rank::join(2, "");
+    let (segment, next) = (me.attach(on(Kind::Cuda, 0), 1000), me.next());
     me.endpoint.put(&next, 0, &[3; 1000]).unwrap();
-    me.serving_barrier();
+    assert_fails(
+        me.endpoint.fetch_add(&next, 0, 1),
+        libc::EOPNOTSUPP,
+        "memory of cuda:0",
+    );
+    me.barrier();
     assert_holds(&segment, 0, &[3; 1000]);
     segment.destroy().unwrap();
     me.barrier();
     assert_fails(
         me.endpoint.get(&next, 0, &mut [0; 8]),
         libc::ESTALE,
-        "has destroyed the segment",
+        "was destroyed",
     );
-    me.serving_barrier();
-    drop(next);
     me.leave();
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_back_end_may_call_back_in_from_every_bounced_copy() {
     const LEN: usize = 200_000;
-    let mut me = Rank::join(2, "");
-    let (segment, source) = (me.attach(hooked_space(), LEN), pattern(0, LEN));
-    assert!(!segment.is_registered());
-    let hook = || calling_back(&me.domain, &me.team);
-    if me.rank == 0 {
-        segment.write(0, &source).unwrap();
-        with_hook(hook(), || me.endpoint.put(&me.next(), 0, &segment)).unwrap();
-        segment.memset(.., 0).unwrap();
-        with_hook(hook(), || me.endpoint.get(&me.next(), 0, &segment)).unwrap();
-    } else {
-        with_hook(hook(), || {
-            while me.team.stats().served_bytes < 2 * LEN as u64 {
-                me.team.progress().unwrap();
-                std::thread::yield_now();
-            }
-        });
-    }
-    me.serving_barrier();
-    assert_holds(&segment, 0, &source);
-    drop(segment);
-    me.leave();
+    let [near, far] = [""; 2].map(Node::new);
+    let segment = |node: &Node| {
+        MemoryKind::new(&node.domain, hooked_space())
+            .unwrap()
+            .allocate(LEN)
+            .unwrap()
+    };
+    let (own, theirs, source) = (segment(&near), segment(&far), pattern(0, LEN));
+    let remote = near.meet(
+        &far.team
+            .export(&[far.endpoint.bind(&theirs).unwrap()])
+            .unwrap(),
+    );
+    assert!(!own.is_registered() && !remote.is_registered());
+    own.write(0, &source).unwrap();
+    let hooks = [&near, &far].map(|node| (node.domain.clone(), node.team.clone()));
+    let call_back = move || {
+        hooks
+            .iter()
+            .for_each(|(domain, team)| calling_back(domain, team)())
+    };
+    let copies = on_every_copy_of(&[&own, &theirs], call_back, || {
+        near.endpoint.put(&remote, 0, &own).unwrap();
+        own.memset(.., 0).unwrap();
+        near.endpoint.get(&remote, 0, &own).unwrap();
+    });
+    // In and out, on both sides.
+    assert!(copies >= 4 * LEN.div_ceil(64 << 10), "{copies}");
+    assert_holds(&theirs, 0, &source);
+    assert_holds(&own, 0, &source);
+    assert_eq!(far.team.stats().served_bytes, 2 * LEN as u64);
 }

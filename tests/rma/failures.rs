@@ -1,6 +1,7 @@
 //! Peers that die, destroy their segments, or fork.
 
 use std::os::unix::process::ExitStatusExt;
+use std::sync::{Mutex, mpsc};
 
 use pinfold::rma::{Batch, Source};
 use pinfold::space::Space;
@@ -8,17 +9,26 @@ use pinfold::{Access, ErrorKind};
 
 use crate::assert_fails;
 use crate::callbacks::{calling_back, run_hook, with_hook};
+use crate::fabric::Node;
+use crate::gather::PATIENCE;
 use crate::ranks::{NICS, Rank, assert_holds, pattern};
 use crate::support::{Pages, acquire};
 
+/// Only a machine's TCP says that a process has gone.
+pub fn death() -> i32 {
+    match crate::fabric::name().as_str() {
+        "tcp" => libc::ESTALE,
+        _ => libc::ETIMEDOUT,
+    }
+}
+
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_rank_killed_in_mid_transfer_ends_only_its_own_transfers() {
     const LEN: usize = 1 << 20;
     let mut me = Rank::join(4, "peer_timeout=4s");
     let segment = me.attach(Space::Host, LEN);
     if me.rank == 3 {
-        std::thread::sleep(crate::gather::PATIENCE);
+        std::thread::sleep(PATIENCE);
     }
     if me.rank == 0 {
         let [victim, survivor] = [3, 1].map(|rank| me.team.remote(rank, 0).unwrap());
@@ -45,7 +55,7 @@ fn a_rank_killed_in_mid_transfer_ends_only_its_own_transfers() {
 
         let error = transfer.wait().unwrap_err();
         assert!(
-            error.kind() == ErrorKind::Peer && error.to_string().contains("rank 3"),
+            error.errno() == death() && error.to_string().contains("rank 3"),
             "{error}"
         );
         assert_eq!(me.domain.stats().leases, leases);
@@ -61,12 +71,8 @@ fn a_rank_killed_in_mid_transfer_ends_only_its_own_transfers() {
     assert!(me.gather.barrier().is_err());
     match me.rank {
         1 => assert_holds(&segment, 0, &pattern(0, LEN)),
-        // This rank had nothing in flight, so only silence tells it.
-        2 => assert_fails(
-            me.endpoint.put(&me.next(), 0, b"x"),
-            libc::ETIMEDOUT,
-            "rank 3",
-        ),
+        // This rank had nothing in flight, so its first call tells it.
+        2 => assert_fails(me.endpoint.put(&me.next(), 0, b"x"), death(), "rank 3"),
         _ => me
             .children
             .iter_mut()
@@ -75,8 +81,7 @@ fn a_rank_killed_in_mid_transfer_ends_only_its_own_transfers() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
-fn a_destroyed_segment_takes_no_bytes_and_publishing_reconnects() {
+fn a_destroyed_segment_takes_no_bytes_and_its_successor_does() {
     let mut me = Rank::join(2, "");
     let (kind, mut memory) = (
         pinfold::rma::MemoryKind::new(&me.domain, Space::Host).unwrap(),
@@ -96,7 +101,7 @@ fn a_destroyed_segment_takes_no_bytes_and_publishing_reconnects() {
         assert_fails(
             me.endpoint.put(&old, 0, &[2; 100]),
             libc::ESTALE,
-            "destroyed a segment",
+            "was destroyed",
         );
     }
     me.barrier();
@@ -116,7 +121,6 @@ fn a_destroyed_segment_takes_no_bytes_and_publishing_reconnects() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_put_to_an_unmapped_segment_fails() {
     let (mut me, pages) = (Rank::join(2, ""), Pages::new(1));
     let kind = pinfold::rma::MemoryKind::new(&me.domain, Space::Host).unwrap();
@@ -137,6 +141,10 @@ fn a_put_to_an_unmapped_segment_fails() {
         assert_fails(put(), libc::ESTALE, "unmapped");
     }
     me.barrier();
+    // Software writes by address, and so reaches the new pages until the key has ended.
+    if me.rank == 1 && !crate::fabric::name().starts_with("verbs") {
+        pages.fill(0..1, 0);
+    }
     assert_eq!(me.domain.stats().stale_regions, u64::from(me.rank));
     me.team.publish(&[], &mut me.gather).unwrap();
     assert_fails(me.team.remote(1, 0), libc::ESTALE, "was destroyed");
@@ -150,7 +158,6 @@ fn a_put_to_an_unmapped_segment_fails() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_forked_child_leaves_the_connections_alone() {
     let mut me = Rank::join(2, "");
     let segment = me.attach(Space::Host, 100);
@@ -220,7 +227,6 @@ fn safe_calls_never_use_a_key_that_the_manual_watch_was_not_told_of() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn the_death_of_a_transfers_key_may_call_back_in() {
     let mut me = Rank::join(2, "watch=none");
     let (segment, source) = (me.attach(Space::Host, 1 << 17), pattern(0, 1 << 16));
@@ -242,32 +248,39 @@ fn the_death_of_a_transfers_key_may_call_back_in() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn the_log_of_a_lost_connection_may_call_back_in() {
+    static HOOK: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
     struct Hooked;
     impl log::Log for Hooked {
         fn enabled(&self, _: &log::Metadata<'_>) -> bool {
             true
         }
         fn log(&self, record: &log::Record<'_>) {
-            if record.args().to_string().contains("lost the connection") {
-                run_hook();
+            let is_ours = record.args().to_string().contains("lost the connection");
+            if let Some(hook) = is_ours.then(|| HOOK.lock().unwrap().take()).flatten() {
+                hook();
             }
         }
         fn flush(&self) {}
     }
     log::set_logger(&Hooked).unwrap();
     log::set_max_level(log::LevelFilter::Info);
-    let mut me = Rank::join(2, "");
-    me.attach(Space::Host, 100).destroy().unwrap();
-    me.barrier();
-    if me.rank == 0 {
-        let put = || me.endpoint.put(&me.next(), 0, b"x");
-        assert_fails(
-            with_hook(calling_back(&me.domain, &me.team), put),
-            libc::ESTALE,
-            "destroyed a segment",
-        );
-    }
-    me.leave();
+    let [near, lost, other] = ["peer_timeout=2s"; 3].map(Node::new);
+    let [(_lost, to_lost), (segment, to_other)] = [&lost, &other].map(|node| node.offer(8));
+    let [to_lost, to_other] = [to_lost, to_other].map(|bytes| near.meet(&bytes));
+    let (rest, endpoint) = (
+        calling_back(&near.domain, &near.team),
+        near.endpoint.clone(),
+    );
+    let (done, has_run) = mpsc::channel();
+    near.endpoint.put(&to_lost, 0, b"x").unwrap();
+    // The team's own thread may be the one that runs this, and waits in it.
+    *HOOK.lock().unwrap() = Some(Box::new(move || {
+        rest();
+        done.send(endpoint.put(&to_other, 0, b"from log")).unwrap();
+    }));
+    lost.team.close();
+    near.endpoint.put(&to_lost, 0, b"x").unwrap_err();
+    has_run.recv_timeout(PATIENCE).unwrap().unwrap();
+    assert_holds(&segment, 0, b"from log");
 }

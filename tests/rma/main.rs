@@ -1,4 +1,4 @@
-//! Spaces, segments, and put and get. Those that need a verbs device run in the guest.
+//! Spaces, segments, and put and get. They run over `tcp` here, and over verbs in the guest.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -6,12 +6,18 @@ mod support;
 mod c_abi;
 mod callbacks;
 mod devices;
+mod fabric;
 mod failures;
 mod gather;
 mod launchers;
+mod namespaces;
+mod notices;
+mod peers;
+mod process;
 mod ranks;
 mod slots;
 mod steps;
+mod stopped;
 mod transfers;
 mod wire;
 

@@ -1,9 +1,7 @@
-//! Running a test as several processes on Soft-RoCE, and the bytes that they move.
+//! Running a test as several processes, and the bytes that they move.
 
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 use std::{env, thread};
 
 use pinfold::rma::{Endpoint, MemoryKind, RemoteSegment, Segment, TcpGather, Team, TeamOptions};
@@ -48,7 +46,7 @@ impl Rank {
                     command.args([
                         thread::current().name().unwrap(),
                         "--exact",
-                        "--ignored",
+                        "--include-ignored",
                         "--nocapture",
                     ]);
                     command
@@ -61,11 +59,10 @@ impl Rank {
                 (0, TcpGather::host(listener, size, PATIENCE), children)
             }
         };
-        let domain = crate::support::open(settings);
+        let domain = crate::fabric::open(settings, options);
         if let Ok(expected) = env::var("EXPECTED_WATCH") {
             assert!(settings.contains("watch") || domain.watch().to_string() == expected);
         }
-        domain.add_devices(&["rxe0", "rxe1"], options).unwrap();
         let team = Team::new(&domain, rank, size, &TeamOptions::default()).unwrap();
         let (endpoint, gather) = (team.endpoint(&[]).unwrap(), gather.unwrap());
         Self {
@@ -97,23 +94,6 @@ impl Rank {
     /// It makes no call on the team.
     pub fn barrier(&mut self) {
         self.gather.barrier().unwrap();
-    }
-
-    /// A barrier during which peers are served.
-    pub fn serving_barrier(&mut self) {
-        let (team, done) = (self.team.clone(), AtomicBool::new(false));
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                while !done.load(Ordering::Relaxed) {
-                    if !team.progress().unwrap() {
-                        thread::sleep(Duration::from_millis(1));
-                    }
-                }
-            });
-            let met = self.gather.barrier();
-            done.store(true, Ordering::Relaxed);
-            met.unwrap();
-        });
     }
 
     pub fn leave(mut self) {

@@ -29,7 +29,7 @@ fn join(domain: &Domain, rank: u32, size: u32) -> (Team, Endpoint, MemoryKind) {
 #[test]
 fn peers_are_told_which_step_is_missing() {
     on_threads(3, |rank, mut gather| {
-        let (team, endpoint, kind) = join(&open("watch=none"), rank, 3);
+        let (team, endpoint, kind) = join(&open("watch=none fabric=tcp"), rank, 3);
         assert_fails(
             team.remote((rank + 1) % 3, 0),
             libc::ENOTCONN,
@@ -54,14 +54,6 @@ fn peers_are_told_which_step_is_missing() {
         assert_fails(team.remote(3, 0), libc::EINVAL, "no rank 3");
         let last = team.remote(2, 0).unwrap();
         assert_eq!(last.size(), 102);
-        if rank != 2 {
-            assert_fails(
-                endpoint.put(&last, 0, b"x"),
-                libc::ENETUNREACH,
-                "share no NIC",
-            );
-        }
-
         // What was published stays so, until it is destroyed.
         team.publish(if rank == 1 { &bound } else { &[] }, &mut gather)
             .unwrap();
@@ -80,7 +72,7 @@ fn peers_are_told_which_step_is_missing() {
 #[test]
 fn a_collective_that_fails_on_one_rank_fails_on_all() {
     on_threads(3, |rank, mut gather| {
-        let (team, endpoint, kind) = join(&open("watch=none"), rank, 3);
+        let (team, endpoint, kind) = join(&open("watch=none fabric=tcp"), rank, 3);
         let attached = endpoint.attach(&kind, if rank == 1 { 0 } else { 10 }, &mut gather);
         let errno = if rank == 1 {
             libc::EINVAL
@@ -91,7 +83,7 @@ fn a_collective_that_fails_on_one_rank_fails_on_all() {
         let _segment = endpoint.attach(&kind, 10, &mut gather).unwrap();
         assert_eq!(team.remote(1, 0).unwrap().size(), 10);
 
-        let (confused, ..) = join(&open("watch=none"), 2 - rank, 3);
+        let (confused, ..) = join(&open("watch=none fabric=tcp"), 2 - rank, 3);
         assert_fails(
             confused.publish(&[], &mut gather),
             libc::EINVAL,
@@ -179,6 +171,12 @@ fn things_of_another_team_or_domain_are_refused() {
         libc::EINVAL,
         "NIC 64 is not in this team",
     );
+    assert_fails(
+        Team::new(&domain, 0, 2, &TeamOptions::default()),
+        libc::ENODEV,
+        "PINFOLD_FABRIC=tcp",
+    );
+    assert_fails(team.export(&[]), libc::ENODEV, "PINFOLD_FABRIC=tcp");
     assert_fails(
         Team::new(&domain, 1, 1, &TeamOptions::default()),
         libc::EINVAL,

@@ -15,7 +15,6 @@ const THRESHOLD: usize = 16 << 10;
 
 /// Each rank puts to the next, and gets that back, around every size at which the path changes.
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn four_ranks_move_every_size_over_two_nics() {
     let mebibytes: usize =
         std::env::var("RMA_LARGEST_MIB").map_or(64, |text| text.parse().unwrap());
@@ -78,7 +77,6 @@ fn four_ranks_move_every_size_over_two_nics() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn a_batch_of_thousands_goes_to_several_ranks_without_registering() {
     const BLOCKS: usize = 3000;
     const STRIDE: usize = 100;
@@ -124,7 +122,6 @@ fn a_batch_of_thousands_goes_to_several_ranks_without_registering() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn only_shared_or_named_nics_carry_a_transfer() {
     const LEN: usize = 100_000;
     let (mut me, pages) = (
@@ -187,7 +184,6 @@ fn only_shared_or_named_nics_carry_a_transfer() {
 }
 
 #[test]
-#[ignore = "skipped: needs the guest (tools/guest-tests)"]
 fn threads_share_a_team_and_datagrams_need_no_registration() {
     let mut me = Rank::join(2, "");
     let segment = me.attach(Space::Host, 400_000);

@@ -72,13 +72,13 @@ fn a_put_to_a_destroyed_segment_does_not_land_in_its_successor() {
             let bytes = memory.fill(1);
             let late = near.endpoint.put(&target, 0, b"too late");
             assert!(memory.bytes() == bytes && late.is_err(), "{successor:?}");
-            assert_refused(late, libc::ESTALE, "refused a key");
+            assert_refused(late, libc::ESTALE, "destroyed or unmapped");
             _lease = None;
             far.domain.flush().unwrap();
         }
         assert!(count("reused_keys") > 0);
 
-        // Once every peer knows, a published key costs nothing more.
+        // A key that no peer has asked for costs nothing more.
         let elsewhere = Memory::new(PAGES);
         // SAFETY: as above.
         let segment = || unsafe { kind.at(elsewhere.as_ptr(), PAGES) }.unwrap();
@@ -91,9 +91,6 @@ fn a_put_to_a_destroyed_segment_does_not_land_in_its_successor() {
                 .unwrap()
         });
         drop(old);
-        for _ in 0..2 {
-            on_both(|rank, mut gather| ranks[rank].team.publish(&[], &mut gather).unwrap());
-        }
         let before = count("registrations");
         drop(segment());
         assert_eq!(count("registrations"), before + 1);
@@ -111,9 +108,9 @@ fn a_put_is_visible_though_it_is_acknowledged_early() {
 #[test]
 fn only_a_teams_own_keys_are_relaxed_unless_the_setting_says_more() {
     on_double("a", || {
-        for (setting, of_team, of_lease) in [("auto", 5, 0), ("on", 5, 1), ("off", 0, 0)] {
+        for (setting, of_team, of_lease) in [("auto", 7, 0), ("on", 7, 1), ("off", 0, 0)] {
             let before = count("relaxed_mrs");
-            // Each rank has bounce buffers and a segment, and the put leases its source.
+            // Each rank has a mailbox, bounce buffers and a segment, and the put leases its source.
             let ranks = two_ranks_with(&format!("relaxed_ordering={setting}"), PAGES);
             prove_put(&ranks);
             assert_eq!(count("relaxed_mrs") - before, of_team, "{setting}");

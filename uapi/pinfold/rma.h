@@ -34,7 +34,7 @@ void pinfold_memory_kind_destroy(struct pinfold_memory_kind *kind);
 /**
  * Creates a segment of any length: at `addr`, or with NULL in new memory. The caller's memory must
  * be of this kind, and stay mapped and not be replaced until the segment is destroyed.
- * Peers cannot reach it before `pinfold_bind` and `pinfold_publish`.
+ * Peers cannot reach it before `pinfold_bind` and `pinfold_publish` or `pinfold_export`.
  */
 int pinfold_segment_create(struct pinfold_memory_kind *kind,
                            void *addr,
@@ -46,7 +46,8 @@ int pinfold_segment_query(pinfold_segment segment, void **addr, size_t *len);
 
 /**
  * Ends a segment's keys, unbinds it, and frees its memory if pinfold allocated that. Gives -EBUSY
- * while a transfer of this process uses it. Peers are not told until the next publish.
+ * while a transfer of this process uses it. Peers' transfers with it then give -ESTALE. On libfabric
+ * it waits up to a second for those that have used it to stop.
  */
 int pinfold_segment_destroy(pinfold_segment segment);
 
@@ -69,11 +70,22 @@ typedef struct pinfold_team_options {
     const uint8_t *port;
     /** The index in that port's GID table. Default: the one most likely to be routable. */
     const uint8_t *gid_index;
+    /**
+     * The libfabric provider to run on, or "verbs". Its domains are added as NICs, if the domain has
+     * none of them. Default: `PINFOLD_FABRIC`.
+     */
+    const char *fabric;
+    /**
+     * A name that this process keeps when it restarts. A peer that adds the new team's bytes then
+     * drops the old team at once, and refuses its bytes.
+     */
+    const char *name;
 } pinfold_team_options;
 
 /**
  * Makes rank `rank` of `size`, on the NICs that the domain has now; `options` may be NULL. The call
- * is local: the first publish connects each NIC to that of the same number on every other rank.
+ * is local: the first transfer with a peer connects a NIC to the peer's of the same number. A process
+ * that belongs to no job is rank 0 of 1, and adds its peers.
  */
 int pinfold_team_create(struct pinfold_domain *domain,
                         uint32_t rank,
@@ -94,15 +106,14 @@ int pinfold_endpoint_create(struct pinfold_team *team,
                             uint32_t *endpoint);
 
 /**
- * Advances transfers, takes in datagrams, and serves peers that use this rank's unregistered
- * segments. It does not wait.
+ * Advances transfers. It does not wait. A target need not call it: the team's thread serves its peers.
  */
 int pinfold_progress(struct pinfold_team *team);
 
 /**
  * Reads a counter: zero_copy_bytes, bounced_bytes, local_bytes, served_bytes, read_backs,
- * failed_transfers, datagrams_sent, datagrams_received, or such as "nic0.zero_copy_bytes".
- * Gives -ENOENT for any other name.
+ * failed_transfers, datagrams_sent, datagrams_received, notices_sent, notices_received,
+ * connections, or such as "nic0.zero_copy_bytes". Gives -ENOENT for any other name.
  */
 int pinfold_team_stat(struct pinfold_team *team, const char *name, uint64_t *value);
 
@@ -121,7 +132,7 @@ int pinfold_bind(struct pinfold_team *team, uint32_t endpoint, pinfold_segment s
 /**
  * Makes the segments bound to these endpoints known to every rank. It is collective: each rank
  * calls it, with any number of its own, none included. If it fails on one rank, it fails on all.
- * Peers also learn which segments were destroyed, and connections that failed are made anew.
+ * Only what has changed since the last is sent.
  */
 int pinfold_publish(struct pinfold_team *team,
                     const uint32_t *endpoints,
@@ -146,7 +157,7 @@ typedef struct pinfold_remote_info {
     uint64_t addr;
     /** Its length in bytes. */
     uint64_t len;
-    /** 0 if its owner's NICs cannot reach it, so that the owner must call `pinfold_progress`. */
+    /** 0 if its owner's NICs cannot reach it, so that the owner's team copies for its peers. */
     uint64_t registered;
 } pinfold_remote_info;
 
@@ -155,6 +166,33 @@ int pinfold_remote_query(struct pinfold_team *team,
                          uint32_t rank,
                          uint32_t endpoint,
                          struct pinfold_remote_info *info);
+
+/**
+ * Publishes the segments bound to these endpoints with no collective call, and gives this team's
+ * address and all its published segments as bytes, which may travel any way. Whoever has them can
+ * read and write those segments.
+ *
+ * `*len` is the room in `bytes`, and becomes their length, also when -ENOBUFS says that they do not
+ * fit. With `bytes` NULL, only the length is given.
+ */
+int pinfold_export(struct pinfold_team *team,
+                   const uint32_t *endpoints,
+                   size_t endpoint_count,
+                   void *bytes,
+                   size_t *len);
+
+/**
+ * Adds the peer that has exported these bytes, or updates it, and gives its rank in this team. New
+ * peers get ranks from the team's size up, of which none is used twice. The call is local, and the
+ * peer need not add this team.
+ *
+ * Gives -EINVAL for bytes of anything else, -EBADMSG for damaged ones, and -ESTALE for those of a
+ * team that a later one of its name has replaced.
+ */
+int pinfold_peer_add(struct pinfold_team *team, const void *bytes, size_t len, uint32_t *rank);
+
+/** Forgets a peer, and hangs up on it. Transfers with it end at once, with -ESTALE. */
+int pinfold_peer_remove(struct pinfold_team *team, uint32_t rank);
 
 /** A transfer that has started. It is never 0, and ends with the call that gives its outcome. */
 typedef uint64_t pinfold_transfer;
@@ -235,6 +273,92 @@ int pinfold_test(struct pinfold_team *team, pinfold_transfer transfer, int *done
  * Waits for a transfer, and gives its outcome. After an error any part of the bytes may have moved.
  */
 int pinfold_wait(struct pinfold_team *team, pinfold_transfer transfer);
+
+/** The most bytes that a notice carries. */
+#define PINFOLD_NOTICE_MAX 4096
+
+/** Word for a rank that a batch has arrived. */
+typedef struct pinfold_notice {
+    /** Host memory, which is copied during the call. */
+    const void *bytes;
+    /** How many, up to `PINFOLD_NOTICE_MAX`. */
+    size_t len;
+    /** The rank that gets it. */
+    uint32_t rank;
+    /** Zero. */
+    uint32_t reserved;
+} pinfold_notice;
+
+/**
+ * As `pinfold_batch`, with notices that leave once every block has succeeded. There need be no
+ * blocks. If the transfer succeeds, each notice arrives exactly once, and otherwise at most once.
+ * While a rank has 4096 that it has not received, the transfer waits.
+ */
+int pinfold_batch_notify(struct pinfold_team *team,
+                         uint32_t endpoint,
+                         const struct pinfold_block *blocks,
+                         size_t block_count,
+                         const struct pinfold_notice *notices,
+                         size_t notice_count,
+                         pinfold_transfer *transfer);
+
+/** As `pinfold_put`, and the segment's owner then gets a notice. */
+int pinfold_put_notify(struct pinfold_team *team,
+                       uint32_t endpoint,
+                       struct pinfold_location to,
+                       const void *from,
+                       size_t len,
+                       const void *notice,
+                       size_t notice_len,
+                       pinfold_transfer *transfer);
+
+/**
+ * Waits up to `timeout_ms` for a notice, and gives its sender and its length, or else -EAGAIN. One
+ * that is longer than `room` gives -EMSGSIZE, and stays for the next call. A sender that has not
+ * been added gets a rank too, which stays its own if it is added later.
+ */
+int pinfold_notice_receive(struct pinfold_team *team,
+                           void *bytes,
+                           size_t room,
+                           uint64_t timeout_ms,
+                           uint32_t *rank,
+                           size_t *len);
+
+/**
+ * Gives a descriptor for `poll`, which the team owns. It is readable while `pinfold_notice_receive`,
+ * `pinfold_receive` or `pinfold_next_ended` has something to give. Reading it is not needed, and
+ * clears it until something more comes. From this call on, the team's thread drives every transfer.
+ */
+int pinfold_team_fd(struct pinfold_team *team,
+                    int *fd);
+
+/**
+ * Gives, once each, a transfer that has ended, or else -EAGAIN. `pinfold_wait` then gives its outcome
+ * without waiting.
+ */
+int pinfold_next_ended(struct pinfold_team *team,
+                       pinfold_transfer *transfer);
+
+/**
+ * Adds `value` to an aligned 64-bit word in a segment of host memory, and sets `*old` to what the
+ * word was. It is atomic with every other rank's atomics, and with those of the owner's CPU.
+ * `transfer` is as for `pinfold_batch`, and `*old` must stay until the transfer has ended.
+ */
+int pinfold_fetch_add(struct pinfold_team *team,
+                      uint32_t endpoint,
+                      struct pinfold_location at,
+                      uint64_t value,
+                      uint64_t *old,
+                      pinfold_transfer *transfer);
+
+/** As `pinfold_fetch_add`, but the word becomes `desired` if it is `expected`. */
+int pinfold_compare_swap(struct pinfold_team *team,
+                         uint32_t endpoint,
+                         struct pinfold_location at,
+                         uint64_t expected,
+                         uint64_t desired,
+                         uint64_t *old,
+                         pinfold_transfer *transfer);
 
 /** Gives the longest datagram that every rank can take. */
 int pinfold_max_datagram(struct pinfold_team *team, size_t *len);

@@ -12,8 +12,13 @@ mod segment;
 mod team;
 
 mod publish;
+
+mod peer;
 mod transfer;
 
+mod notice;
+
+mod atomic;
 mod datagram;
 mod tcp;
 

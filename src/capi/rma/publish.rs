@@ -63,7 +63,7 @@ pub unsafe extern "C" fn pinfold_bind(
 
 /// Makes the segments bound to these endpoints known to every rank. It is collective: each rank
 /// calls it, with any number of its own, none included. If it fails on one rank, it fails on all.
-/// Peers also learn which segments were destroyed, and connections that failed are made anew.
+/// Only what has changed since the last is sent.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_publish(
     team: *mut pinfold_team,
@@ -126,7 +126,7 @@ pub struct pinfold_remote_info {
     pub addr: u64,
     /// Its length in bytes.
     pub len: u64,
-    /// 0 if its owner's NICs cannot reach it, so that the owner must call `pinfold_progress`.
+    /// 0 if its owner's NICs cannot reach it, so that the owner's team copies for its peers.
     pub registered: u64,
 }
 

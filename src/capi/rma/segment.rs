@@ -40,7 +40,7 @@ pub unsafe extern "C" fn pinfold_memory_kind_destroy(kind: *mut pinfold_memory_k
 
 /// Creates a segment of any length: at `addr`, or with NULL in new memory. The caller's memory must
 /// be of this kind, and stay mapped and not be replaced until the segment is destroyed.
-/// Peers cannot reach it before `pinfold_bind` and `pinfold_publish`.
+/// Peers cannot reach it before `pinfold_bind` and `pinfold_publish` or `pinfold_export`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_segment_create(
     kind: *mut pinfold_memory_kind,
@@ -80,7 +80,8 @@ pub unsafe extern "C" fn pinfold_segment_query(
 }
 
 /// Ends a segment's keys, unbinds it, and frees its memory if pinfold allocated that. Gives -EBUSY
-/// while a transfer of this process uses it. Peers are not told until the next publish.
+/// while a transfer of this process uses it. Peers' transfers with it then give -ESTALE. On libfabric
+/// it waits up to a second for those that have used it to stop.
 #[unsafe(no_mangle)]
 pub extern "C" fn pinfold_segment_destroy(segment: pinfold_segment) -> c_int {
     call(|| handles::remove(segment, |object| object.segment()?.check_idle()))

@@ -34,13 +34,22 @@ pub struct pinfold_team_options {
     pub port: *const u8,
     /// The index in that port's GID table. Default: the one most likely to be routable.
     pub gid_index: *const u8,
+    /// The libfabric provider to run on, or "verbs". Its domains are added as NICs, if the domain has
+    /// none of them. Default: `PINFOLD_FABRIC`.
+    pub fabric: *const c_char,
+    /// A name that this process keeps when it restarts. A peer that adds the new team's bytes then
+    /// drops the old team at once, and refuses its bytes.
+    pub name: *const c_char,
 }
 
 // SAFETY: it starts with its size, and holds only numbers and raw pointers.
-unsafe impl Growable for pinfold_team_options {}
+unsafe impl Growable for pinfold_team_options {
+    const FIRST_SIZE: usize = std::mem::offset_of!(Self, fabric);
+}
 
 /// Makes rank `rank` of `size`, on the NICs that the domain has now; `options` may be NULL. The call
-/// is local: the first publish connects each NIC to that of the same number on every other rank.
+/// is local: the first transfer with a peer connects a NIC to the peer's of the same number. A process
+/// that belongs to no job is rank 0 of 1, and adds its peers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_team_create(
     domain: *mut pinfold_domain,
@@ -60,6 +69,8 @@ pub unsafe extern "C" fn pinfold_team_create(
             gid_index: given.gid_index.as_ref().copied(),
             bounce_bytes: or(given.bounce_bytes, default.bounce_bytes),
             max_transfers: or(given.max_transfers, default.max_transfers),
+            fabric: text(given.fabric, "fabric").ok().map(String::from),
+            name: text(given.name, "name").ok().map(String::from),
         };
         let team = Team::new(&domain, rank, size, &chosen)?;
         out.write(boxed(pinfold_team {
@@ -106,8 +117,7 @@ pub unsafe extern "C" fn pinfold_endpoint_create(
     })
 }
 
-/// Advances transfers, takes in datagrams, and serves peers that use this rank's unregistered
-/// segments. It does not wait.
+/// Advances transfers. It does not wait. A target need not call it: the team's thread serves its peers.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_progress(team: *mut pinfold_team) -> c_int {
     // SAFETY: the header's contract.
@@ -115,8 +125,8 @@ pub unsafe extern "C" fn pinfold_progress(team: *mut pinfold_team) -> c_int {
 }
 
 /// Reads a counter: zero_copy_bytes, bounced_bytes, local_bytes, served_bytes, read_backs,
-/// failed_transfers, datagrams_sent, datagrams_received, or such as "nic0.zero_copy_bytes".
-/// Gives -ENOENT for any other name.
+/// failed_transfers, datagrams_sent, datagrams_received, notices_sent, notices_received,
+/// connections, or such as "nic0.zero_copy_bytes". Gives -ENOENT for any other name.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_team_stat(
     team: *mut pinfold_team,

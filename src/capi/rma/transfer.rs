@@ -47,7 +47,7 @@ pub struct pinfold_block {
 impl pinfold_team {
     /// # Safety
     /// Each block's memory is as [`Source::from_raw`] asks.
-    unsafe fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
+    pub(super) unsafe fn batch(&self, blocks: &[pinfold_block]) -> Result<Batch<'static>> {
         let mut batch = Batch::new();
         let mut add = |&pinfold_block {
                            local,
@@ -78,6 +78,26 @@ impl pinfold_team {
         Ok(batch)
     }
 
+    /// Runs a batch, or starts it if `transfer` is not null.
+    ///
+    /// # Safety
+    /// `transfer` is null or valid.
+    pub(super) unsafe fn submit(
+        &self,
+        endpoint: u32,
+        batch: Batch<'static>,
+        transfer: *mut pinfold_transfer,
+    ) -> Result<()> {
+        let endpoint = self.team.endpoint_at(endpoint)?;
+        if transfer.is_null() {
+            return endpoint.run(batch);
+        }
+        let number = self.started.start(|| endpoint.start(batch))?;
+        // SAFETY: the caller's promise.
+        unsafe { transfer.write(number) };
+        Ok(())
+    }
+
     fn take(&self, number: pinfold_transfer) -> Result<Transfer> {
         self.team.check_usable()?;
         self.started.take(number)
@@ -103,15 +123,11 @@ pub unsafe extern "C" fn pinfold_batch(
     // SAFETY: the header's contract.
     call(|| unsafe {
         let team = input(team, "team")?;
-        let endpoint = team.team.endpoint_at(endpoint)?;
+        team.team.endpoint_at(endpoint)?;
         let batch = team
             .batch(items(blocks, block_count, "blocks")?)?
             .nics(&nic_list(nics, nic_count)?);
-        if transfer.is_null() {
-            return endpoint.run(batch);
-        }
-        transfer.write(team.started.insert(endpoint.start(batch)?));
-        Ok(())
+        team.submit(endpoint, batch, transfer)
     })
 }
 
@@ -170,7 +186,7 @@ pub unsafe extern "C" fn pinfold_test(
         let (team, done) = unsafe { (input(team, "team")?, output(done, "done")?) };
         let mut running = team.take(transfer)?;
         if *done.write(running.test()?.into()) == 0 {
-            team.started.put_back(transfer, running);
+            team.started.insert(running);
         }
         Ok(())
     })

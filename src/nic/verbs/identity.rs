@@ -70,7 +70,7 @@ impl Pd {
             max_inline_data: 0,
         };
         // SAFETY: both are dropped on return, the pair first.
-        let cq = unsafe { self.create_cq(1) }?;
+        let cq = unsafe { self.create_cq(1, std::ptr::null_mut()) }?;
         // SAFETY: as above.
         let qp = unsafe { self.create_qp(transport, [&cq, &cq], &mut sizes) }?;
         // The lookup is by port, which a pair gets with its first state, link up or not.

@@ -1,163 +1,148 @@
-//! The bounce buffers: one registration, cut up as needed.
+//! The team's registered memory: bounce buffers that links share, and some for each link alone.
 
-use crate::rma::queue::{Local, Remote};
-use crate::rma::settings::Settings;
-use crate::space::{Arena, Bytes, FreeList, Space};
-use crate::{Access, Domain, Error, ErrorKind, Keys, Nic, Result};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use crate::rma::area::Area;
+use crate::space::{Arena, FreeList};
+use crate::sys::sync::lock;
+use crate::{Domain, Error, Nic, Result};
 
 /// The most that goes through one buffer.
 pub(super) const CHUNK: usize = 64 << 10;
 const GRANULE: usize = 64;
+pub(super) const LINK_BYTES: usize = 32 << 10;
+/// For each NIC, this many links need no registration of their own.
+const RESERVED_LINKS: usize = 8;
 
-/// The pool's parts, by what their buffers are for. With one part, two ranks that had filled their pools
-/// with requests could not serve each other.
-#[derive(Clone, Copy)]
-pub(super) enum Partition {
-    Sending,
-    Serving,
-    Receiving,
+/// One link's memory. Dropping it may deregister, so no lock may be held.
+pub(super) struct LinkMemory {
+    pub(super) area: Area,
+    /// If it is of the reserve: where it goes back to, and its offset.
+    reserve: Option<(Arc<Reserve>, usize)>,
+    _own: Option<Arena>,
+}
+
+impl Drop for LinkMemory {
+    fn drop(&mut self) {
+        if let Some((reserve, offset)) = &self.reserve {
+            lock(&reserve.free).push(*offset);
+        }
+    }
+}
+
+/// The pool's arena, and those parts of it that are kept for links.
+pub(super) struct Reserve {
+    free: Mutex<Vec<usize>>,
+    areas: BTreeMap<Nic, Area>,
+    arena: Arena,
+}
+
+impl Reserve {
+    /// It may register, so no lock may be held.
+    pub(super) fn link_memory(self: &Arc<Self>, nic: Nic) -> Result<LinkMemory> {
+        let free = lock(&self.free).pop();
+        if let Some(offset) = free {
+            return Ok(LinkMemory {
+                area: self.areas[&nic].part(offset, LINK_BYTES),
+                reserve: Some((Arc::clone(self), offset)),
+                _own: None,
+            });
+        }
+        let arena = Area::allocate(&self.arena.domain, &[nic], LINK_BYTES)?;
+        Ok(LinkMemory {
+            area: Area::of(&arena, nic)?,
+            reserve: None,
+            _own: Some(arena),
+        })
+    }
 }
 
 pub(super) struct Buffer {
-    bytes: Bytes,
-    part: Partition,
+    pub(super) area: Area,
+    home: Home,
+}
+
+enum Home {
+    /// At this offset.
+    Pool(usize),
+    Link(Arc<LinkMemory>),
+}
+
+impl Buffer {
+    pub(super) fn of_link(area: Area, memory: &Arc<LinkMemory>) -> Self {
+        let home = Home::Link(Arc::clone(memory));
+        Self { area, home }
+    }
+
+    /// How many of the pool's bytes it has.
+    pub(super) fn borrowed(&self) -> usize {
+        match self.home {
+            Home::Pool(_) => self.area.len(),
+            Home::Link(_) => 0,
+        }
+    }
 }
 
 pub(super) struct Pool {
-    parts: [FreeList; 3],
-    keys: Vec<(Nic, Keys)>,
+    free: FreeList,
+    capacity: usize,
+    reserve: Arc<Reserve>,
 }
 
 impl Pool {
-    /// Also gives the pool's memory, which must outlive the pool and its buffers.
-    pub(super) fn new(
-        domain: &Domain,
-        nics: &[Nic],
-        bounce_bytes: usize,
-        receive_bytes: usize,
-    ) -> Result<(Self, Arena)> {
+    pub(super) fn new(domain: &Domain, nics: &[Nic], bounce_bytes: usize) -> Result<Self> {
         if bounce_bytes < 4 * CHUNK {
             return Err(Error::invalid(format!(
                 "{bounce_bytes} bytes of bounce buffers are too few"
             ))
             .remedy(format!("give at least {}", 4 * CHUNK)));
         }
-        let quarter = bounce_bytes / 4 / GRANULE * GRANULE;
-        // The owner of an unregistered segment reads and writes its peer's buffers.
-        let rights = Access::REMOTE_READ
-            | Access::REMOTE_WRITE
-            | Settings::resolve(domain.config()).ordering;
-        let len = bounce_bytes.saturating_add(receive_bytes);
-        let arena = Arena::allocate(domain, Space::Host, len, rights, nics)
+        let (capacity, links) = (
+            bounce_bytes / GRANULE * GRANULE,
+            nics.len() * RESERVED_LINKS,
+        );
+        let arena = Area::allocate(domain, nics, capacity.saturating_add(links * LINK_BYTES))
             .map_err(|error| error.context("cannot make the bounce buffers"))?;
-        let all = arena.bytes.range();
-        let one_key = |&nic: &Nic| match arena.keys_at(nic, all.start) {
-            Some((keys, reach)) if reach >= len => Ok((nic, keys)),
-            _ => {
-                let cause = format!("{nic} cannot register {len} bytes of bounce buffers at once");
-                Err(Error::new(ErrorKind::Unavailable, libc::EOPNOTSUPP, cause)
-                    .remedy("leave it out, or ask for fewer"))
-            }
+        let area = |&nic: &Nic| Ok((nic, Area::of(&arena, nic)?));
+        let reserve = Reserve {
+            free: Mutex::new(
+                (0..links)
+                    .map(|link| capacity + link * LINK_BYTES)
+                    .collect(),
+            ),
+            areas: nics.iter().map(area).collect::<Result<_>>()?,
+            arena,
         };
-        let (serving, receiving) = (all.start + 3 * quarter, all.start + 4 * quarter);
-        let pool = Self {
-            parts: [all.start..serving, serving..receiving, receiving..all.end]
-                .map(|part| FreeList::new(part, GRANULE)),
-            keys: nics.iter().map(one_key).collect::<Result<_>>()?,
-        };
-        Ok((pool, arena))
-    }
-
-    /// `None` until others are given back.
-    pub(super) fn take(&mut self, part: Partition, len: usize) -> Option<Buffer> {
-        let addr = self.parts[part as usize].take(len)?;
-        Some(Buffer {
-            bytes: Bytes::host(addr, len),
-            part,
+        Ok(Self {
+            free: FreeList::new(0..capacity, GRANULE),
+            capacity,
+            reserve: Arc::new(reserve),
         })
     }
 
-    pub(super) fn give(&mut self, buffer: Buffer) {
-        self.parts[buffer.part as usize].give(buffer.bytes.addr, buffer.bytes.len);
+    pub(super) fn reserve(&self) -> Arc<Reserve> {
+        Arc::clone(&self.reserve)
     }
 
-    fn keys(&self, nic: Nic) -> Keys {
-        let found = self.keys.iter().find(|&&(known, _)| known == nic);
-        found.expect("the pool is registered with every rail").1
+    /// A link that has `borrowed` bytes gets more only while as many are left for the others.
+    pub(super) fn take(&mut self, nic: Nic, len: usize, borrowed: usize) -> Option<Buffer> {
+        let is_fair = borrowed + len <= self.capacity - self.free.used();
+        let offset = is_fair.then(|| self.free.take(len)).flatten()?;
+        Some(Buffer {
+            area: self.reserve.areas[&nic].part(offset, len),
+            home: Home::Pool(offset),
+        })
     }
 
-    pub(super) fn local(&self, nic: Nic, bytes: Bytes) -> Local {
-        Local {
-            addr: bytes.addr,
-            len: bytes.len,
-            lkey: self.keys(nic).lkey,
-        }
-    }
-
-    pub(super) fn remote(&self, nic: Nic, bytes: Bytes) -> Remote {
-        Remote {
-            addr: bytes.addr as u64,
-            rkey: self.keys(nic).rkey,
-        }
-    }
-}
-
-impl Buffer {
-    pub(super) fn bytes(&self) -> Bytes {
-        self.bytes
-    }
-
-    pub(super) fn part(&self, offset: usize, len: usize) -> Bytes {
-        self.bytes
-            .part(offset, len)
-            .expect("the buffer was taken to hold it")
-    }
-
-    /// Copies bytes out. A peer can write the pool at any time, so no reference may cover it, and
-    /// each byte is read only once.
-    pub(super) fn read(&self, offset: usize, len: usize) -> Vec<u8> {
-        let start = self.part(offset, len).as_ptr();
-        let mut copy = Vec::with_capacity(len);
-        while copy.len() < len {
-            let next = start.wrapping_add(copy.len());
-            if next.cast::<u64>().is_aligned() && len - copy.len() >= size_of::<u64>() {
-                // SAFETY: the word is aligned and in the buffer, which the pool's memory outlives.
-                copy.extend(unsafe { next.cast::<u64>().read_volatile() }.to_ne_bytes());
-            } else {
-                // SAFETY: the byte is in the buffer, which the pool's memory outlives.
-                copy.push(unsafe { next.read_volatile() });
+    /// Gives the memory of a link that has been closed, if this was the last of it.
+    pub(super) fn give(&mut self, buffer: Buffer) -> Option<LinkMemory> {
+        match buffer.home {
+            Home::Pool(offset) => {
+                self.free.give(offset, buffer.area.len());
+                None
             }
-        }
-        copy
-    }
-
-    pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the pool's memory outlives its buffers, and no reference covers them.
-        unsafe {
-            self.part(offset, bytes.len())
-                .as_ptr()
-                .copy_from(bytes.as_ptr(), bytes.len())
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_buffer_gives_back_its_bytes_at_any_alignment() {
-        let domain = Domain::open(&crate::Config::default()).unwrap();
-        let (mut pool, _memory) = Pool::new(&domain, &[], 4 * CHUNK, 0).unwrap();
-        let (buffer, bytes) = (
-            pool.take(Partition::Sending, 40).unwrap(),
-            Vec::from_iter(1..=40),
-        );
-        buffer.write(0, &bytes);
-        for start in 0..=40 {
-            for end in start..=40 {
-                assert_eq!(buffer.read(start, end - start), bytes[start..end]);
-            }
+            Home::Link(memory) => Arc::into_inner(memory),
         }
     }
 }

@@ -1,309 +1,444 @@
-//! The engine's locked state, which passes completions and finished tasks to its parts.
+//! The engine's locked state, which passes events and finished tasks to the two sides.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeSet;
+use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::datagram::{self, Datagrams};
-use super::job::{Job, RemoteBlock};
-use super::jobs::Jobs;
-use super::link::{self, Chunk, Sent};
-use super::links::Links;
-use super::pool::Pool;
-use super::rail::{Rail, open_rails};
-use super::serve::{self, Server};
-use super::tag::{LinkId, Tag};
-use super::task::{KeepAlive, Resources, Task};
-use crate::rma::errors::reconnected;
+use super::initiator::Initiator;
+use super::jobs::Plan;
+use super::part::{Part, Step};
+use super::resources::Resources;
+use super::target::Target;
+use super::task::{Done, Task};
+use crate::rma::errors::closed;
 use crate::rma::nic_set::NicSet;
-use crate::rma::options::TeamOptions;
-use crate::rma::queue::{Address, Completion};
+use crate::rma::peer::{Peer, PeerId, Sender};
 use crate::rma::segment::WeakSegment;
 use crate::rma::stats::TeamStats;
-use crate::space::Arena;
-use crate::{Domain, Error, ErrorKind, Nic, Result};
+use crate::rma::transport::{Event, Rails, Serial};
+use crate::{Error, ErrorKind, Nic, Result};
 
 /// Bounds one call's work while peers keep sending.
-const POLLS: usize = 64;
+const POLLS: usize = 16;
+/// How soon a channel that had no room is offered its requests again.
+const STALL_PAUSE: Duration = Duration::from_millis(1);
+/// Keeps a very short time-out from making the timers spin.
+const SHORTEST_TICK: Duration = Duration::from_millis(1);
 
-// Queue pairs are dropped before the jobs whose memory they use.
+// Links are dropped before the jobs and the pool whose memory they use.
 pub(in crate::rma) struct EngineState {
+    initiator: Initiator,
+    target: Target,
     resources: Resources,
-    datagrams: Datagrams,
-    rails: BTreeMap<Nic, Rail>,
-    server: Server,
-    jobs: Jobs,
-    /// A buffer or a queue entry has been freed, or a link has failed, so waiting work may move.
-    should_retry: bool,
+    /// Links whose channels could not take all their requests.
+    stalled: BTreeSet<Serial>,
+    /// Links whose peers wait for something that a completion here will let go.
+    owing: BTreeSet<Serial>,
+    is_closed: bool,
 }
 
+/// What the team's calls ask of it.
 impl EngineState {
-    /// Also gives the memory of the bounce buffers, which must be dropped after the state.
-    pub(super) fn new(
-        domain: &Domain,
-        size: u32,
-        options: &TeamOptions,
-        peer_timeout: Duration,
-    ) -> Result<(Self, Arena)> {
-        let rails = open_rails(
-            domain,
-            size * link::COMPLETIONS + datagram::COMPLETIONS,
-            options,
-        )?;
-        let nics: Vec<_> = rails.keys().copied().collect();
-        let receives = nics.len() * (size as usize * link::RECEIVE_BYTES + datagram::RECEIVE_BYTES);
-        let (mut pool, memory) = Pool::new(domain, &nics, options.bounce_bytes, receives)?;
-        let state = Self {
-            datagrams: Datagrams::new(&rails, size, &mut pool)?,
-            resources: Resources {
-                links: Links::new(size, peer_timeout),
-                pool,
-                tasks: VecDeque::new(),
-                stats: TeamStats::default(),
-            },
-            rails,
-            server: Server::default(),
-            jobs: Jobs::new(options.max_transfers),
-            should_retry: false,
-        };
-        Ok((state, memory))
+    pub(super) fn new(resources: Resources) -> Self {
+        Self {
+            initiator: Initiator::default(),
+            target: Target::default(),
+            resources,
+            stalled: BTreeSet::new(),
+            owing: BTreeSet::new(),
+            is_closed: false,
+        }
     }
 
-    pub(in crate::rma) fn nics(&self) -> NicSet {
-        NicSet::of(self.rails.keys().copied())
+    pub(in crate::rma) fn check_open(&self) -> Result<()> {
+        (!self.is_closed).then_some(()).ok_or_else(closed)
     }
 
-    /// The least of the rails', or zero if there are none.
-    pub(in crate::rma) fn mtu(&self) -> usize {
-        self.rails
-            .values()
-            .map(|rail| rail.port.mtu())
-            .min()
-            .unwrap_or(0)
+    /// Those that still work.
+    pub(in crate::rma) fn rails(&self) -> Rails {
+        self.resources.rails.clone()
+    }
+
+    pub(super) fn nics(&self) -> NicSet {
+        NicSet::of(self.resources.rails.keys().copied())
     }
 
     pub(in crate::rma) fn stats(&self) -> TeamStats {
-        self.resources.stats.clone()
+        let mut stats = self.resources.stats.clone();
+        stats.connections = (self.initiator.len() + self.target.len()) as u64;
+        stats
     }
 
-    pub(in crate::rma) fn datagrams(&mut self) -> &mut Datagrams {
-        &mut self.datagrams
-    }
-
-    pub(in crate::rma) fn max_datagram(&self) -> Result<usize> {
-        self.datagrams.max_len()
-    }
-
-    pub(in crate::rma) fn send_datagram(&mut self, from: u32, to: u32, bytes: &[u8]) -> Result<()> {
-        self.datagrams
-            .send(from, to, bytes, &mut self.resources.pool)
-    }
-
-    /// Sets the segments that peers may ask this rank to copy to and from.
-    pub(in crate::rma) fn expose<'a>(
-        &mut self,
-        segments: impl Iterator<Item = &'a Arc<WeakSegment>>,
-    ) {
-        self.server.expose(segments);
-    }
-
-    pub(in crate::rma) fn is_connected(&self, rank: u32) -> bool {
-        self.resources.links.is_connected(rank)
-    }
-
-    /// Replaces the links to a rank, and gives the address of each new one.
-    pub(in crate::rma) fn open_links(&mut self, rank: u32, nics: NicSet) -> Result<Vec<Address>> {
-        self.close_links(rank, reconnected(rank));
-        let Resources { links, pool, .. } = &mut self.resources;
-        nics.nics()
-            .map(|nic| links.open(LinkId { rank, nic }, &self.rails[&nic], pool))
-            .collect()
-    }
-
-    pub(in crate::rma) fn connect_links(&mut self, rank: u32, ends: &[Address]) -> Result<()> {
-        self.resources.links.connect(rank, ends)
-    }
-
-    /// Closes every link to a rank, and ends what was on them with this error.
-    pub(in crate::rma) fn close_links(&mut self, rank: u32, error: Error) {
-        let Resources { links, pool, .. } = &mut self.resources;
-        for chunk in links.close(rank, error.clone(), pool) {
-            self.end_chunk(chunk, Err(error.clone()));
-        }
-        self.should_retry = true;
-    }
-
-    /// Gives the id of a job that will be launched. `may_refuse`: whether the team's limit applies.
-    pub(in crate::rma) fn admit(&mut self, may_refuse: bool) -> Result<u64> {
-        self.jobs.admit(may_refuse)
+    /// Gives the id of a job that will be launched.
+    pub(in crate::rma) fn admit(&mut self, is_blocking: bool) -> Result<u64> {
+        self.check_open()
+            .and_then(|()| self.resources.jobs.admit(is_blocking))
     }
 
     /// `copied` is how the blocks that stay in this rank went.
-    pub(in crate::rma) fn launch(
-        &mut self,
-        id: u64,
-        blocks: Vec<RemoteBlock>,
-        keep_alive: Option<KeepAlive>,
-        copied: Result<u64>,
-    ) {
+    pub(in crate::rma) fn launch(&mut self, id: u64, plan: Plan, copied: Result<u64>) {
         self.resources.stats.local_bytes += copied.as_ref().unwrap_or(&0);
-        let job = Job::new(id, blocks, keep_alive, copied.err());
-        self.jobs.launch(id, job, &mut self.resources);
+        self.resources.jobs.launch(id, plan, copied.map(drop));
     }
 
     /// A job's outcome, once only, if it has ended.
     pub(in crate::rma) fn collect(&mut self, id: u64) -> Option<Result<()>> {
-        self.jobs.collect(id, &mut self.resources.stats)
+        let outcome = self.resources.jobs.collect(id)?;
+        self.resources.stats.failed_transfers += u64::from(outcome.is_err());
+        Some(outcome)
     }
 
-    /// The next task. With none left, waiting work is retried, and the NICs get what was enqueued.
-    pub(super) fn next_task(&mut self) -> Option<Task> {
-        if self.resources.tasks.is_empty() && std::mem::take(&mut self.should_retry) {
-            self.server.start_services(&mut self.resources);
-            self.jobs.issue_backlog(&mut self.resources);
+    pub(in crate::rma) fn next_ended(&mut self) -> Option<u64> {
+        self.resources.jobs.next_ended()
+    }
+
+    pub(in crate::rma) fn send_datagram(&mut self, peer: &Arc<Peer>, bytes: &[u8]) -> Result<()> {
+        self.check_open()?;
+        if peer.id() != self.resources.own_id {
+            return self
+                .initiator
+                .send_datagram(peer, bytes, &mut self.resources);
         }
-        if self.resources.tasks.is_empty()
-            && let Err((rank, error)) = self.resources.links.post()
-        {
-            // This queues a log task, so the caller calls again and the other links get posted.
-            self.lose_rank(rank, error);
+        let Resources { inbox, stats, .. } = &mut self.resources;
+        stats.datagrams_sent += 1;
+        stats.datagrams_received += u64::from(inbox.push_datagram(as_sender(peer), bytes.to_vec()));
+        Ok(())
+    }
+
+    pub(in crate::rma) fn take_datagram(
+        &mut self,
+        room: &mut [u8],
+    ) -> Option<Result<(Sender, usize)>> {
+        self.check_open()
+            .err()
+            .map(Err)
+            .or_else(|| self.resources.inbox.take_datagram(room))
+    }
+
+    pub(in crate::rma) fn take_notice(&mut self, room: usize) -> Option<Result<(Sender, Vec<u8>)>> {
+        let Some((notice, receipt)) = self.resources.inbox.take_notice(room) else {
+            return self.check_open().err().map(Err);
+        };
+        if let Some(receipt) = receipt {
+            self.target.acknowledge(receipt, &mut self.resources);
         }
-        self.resources.tasks.pop_front()
+        Some(notice)
     }
 
-    pub(super) fn end_task(&mut self, task: Task, outcome: Result<()>) {
-        match task {
-            Task::CopyIn {
-                chunk,
-                carrier,
-                reservation,
-                ..
-            } => {
-                let job = self.jobs.owner_of(&chunk);
-                self.should_retry |=
-                    !job.end_copy_in(chunk, carrier, reservation, outcome, &mut self.resources);
-            }
-            Task::CopyOut { chunk, .. } => self.end_chunk(chunk, outcome),
-            Task::Serve {
-                service,
-                reservation,
-                ..
-            } => {
-                serve::end_copy(service, reservation, outcome, &mut self.resources);
-                self.should_retry = true;
-            }
-            Task::Release { job, .. } => self.jobs.end_release(job),
-            Task::Log(..) => {}
+    /// Closes the links to a peer and from it.
+    pub(in crate::rma) fn hang_up_on(&mut self, peer: PeerId, error: &Error) {
+        let links = [
+            self.initiator.serials_of(peer),
+            self.target.serials_of(peer),
+        ];
+        self.close_links(links.concat(), error);
+    }
+
+    pub(super) fn expose(&mut self, segment: &Arc<WeakSegment>) {
+        self.target.expose(segment);
+    }
+
+    pub(super) fn withdraw(&mut self, segment: u64) {
+        self.target.withdraw(segment, &mut self.resources);
+    }
+
+    pub(super) fn has_users(&self, segment: u64) -> bool {
+        self.target.users_of(segment).next().is_some()
+    }
+
+    pub(super) fn hang_up_on_users(&mut self, segment: u64) {
+        for serial in Vec::from_iter(self.target.users_of(segment)) {
+            self.target.close(serial, &mut self.resources);
         }
     }
 
-    fn end_chunk(&mut self, chunk: Chunk, outcome: Result<()>) {
-        self.jobs
-            .owner_of(&chunk)
-            .end_chunk(chunk, outcome, &mut self.resources);
-        self.should_retry = true;
+    /// Refuses new work, and ends every transfer. Links with only frames to send stay.
+    pub(super) fn begin_to_close(&mut self) {
+        (self.is_closed, self.resources.jobs.has_news) = (true, true);
+        let busy = self
+            .initiator
+            .all()
+            .filter(|&(_, _, has_parts, _)| has_parts);
+        self.close_links(busy.map(|(serial, ..)| serial).collect(), &closed());
     }
 
-    /// Takes completions and notices silent peers. Says whether there were any completions.
-    pub(super) fn poll(&mut self) -> bool {
-        let (mut moved, mut drained) = (false, true);
+    pub(super) fn is_flushed(&self) -> bool {
+        self.initiator.all().all(|(.., is_flushed)| is_flushed)
+            && self.target.all().all(|(.., is_flushed)| is_flushed)
+    }
+
+    pub(super) fn close(&mut self) {
         for nic in self.nics().nics() {
-            let (any, all) = self.poll_rail(nic);
-            (moved, drained) = (moved | any, drained & all);
+            self.close_rail(nic, &closed());
         }
-        // An answer that has come, but has not been polled, is not silence.
-        if drained {
-            for (rank, error) in self.resources.links.silent_ranks() {
-                self.lose_rank(rank, error);
+    }
+}
+
+/// Its progress.
+impl EngineState {
+    /// The next task. With none left, parts are placed, and the links get on with theirs.
+    pub(super) fn next_task(&mut self) -> Option<Task> {
+        loop {
+            let Resources { agenda, jobs, .. } = &mut self.resources;
+            if let Some(part) = jobs.unplaced.pop_front() {
+                self.place(part);
+            } else if let Some(serial) = agenda.stirred.pop_first() {
+                self.advance(serial);
+            } else {
+                return agenda.tasks.pop_front();
             }
+        }
+    }
+
+    fn place(&mut self, part: Part) {
+        let Resources {
+            jobs,
+            inbox,
+            stats,
+            own_id,
+            ..
+        } = &mut self.resources;
+        if self.is_closed {
+            return jobs.end_hold(part.job, Err(closed()));
+        }
+        if part.peer.id() != *own_id {
+            return self.initiator.place(part, &mut self.resources);
+        }
+        for step in part.steps {
+            if let Step::Notice(bytes) = step {
+                inbox.push_notice(as_sender(&part.peer), bytes, None);
+                stats.notices_sent += 1;
+                stats.notices_received += 1;
+            }
+        }
+        jobs.end_hold(part.job, Ok(()));
+    }
+
+    fn advance(&mut self, serial: Serial) {
+        let advanced = match self.side_of(serial) {
+            Some(Side::Initiator) => self.initiator.advance(serial, &mut self.resources),
+            Some(Side::Target) => self.target.advance(serial, &mut self.resources),
+            None => Ok((true, false)),
+        };
+        let (is_posted, is_owing) = advanced.unwrap_or_else(|error| {
+            self.fail(serial, error);
+            (true, false)
+        });
+        for (set, belongs) in [(&mut self.stalled, !is_posted), (&mut self.owing, is_owing)] {
+            match belongs {
+                true => set.insert(serial),
+                false => set.remove(&serial),
+            };
+        }
+    }
+
+    pub(super) fn end_task(&mut self, done: Done) {
+        let resources = &mut self.resources;
+        let serial = match done {
+            Done::Nothing => return,
+            Done::Opened(serial, wire) => {
+                let installed = wire.and_then(|wire| match self.side_of(serial) {
+                    Some(Side::Initiator) => {
+                        self.initiator.install(serial, wire, &mut self.resources)
+                    }
+                    Some(Side::Target) => self.target.install(serial, wire, &mut self.resources),
+                    None => Ok(self.resources.agenda.discard(wire)),
+                });
+                return installed.unwrap_or_else(|error| self.fail(serial, error));
+            }
+            Done::CopiedIn(serial, chunk, copied) => {
+                self.initiator
+                    .end_copy(serial, chunk, true, copied, resources);
+                serial
+            }
+            Done::CopiedOut(serial, chunk, copied) => {
+                self.initiator
+                    .end_copy(serial, chunk, false, copied, resources);
+                serial
+            }
+            Done::Served(serial, service, reply) => {
+                self.target.end_use(serial, service, reply, resources);
+                serial
+            }
+        };
+        self.resources.agenda.stirred.insert(serial);
+    }
+
+    /// Takes events, and notices silent peers. Says whether there were any events.
+    pub(super) fn poll(&mut self) -> bool {
+        let (mut events, mut moved, mut is_drained) = (Vec::new(), false, true);
+        for nic in self.nics().nics() {
+            let mut polled = Ok(false);
+            for _ in 0..POLLS {
+                // SAFETY: channels that have been greeted are dropped only under the engine's lock.
+                polled = unsafe { self.resources.rails[&nic].poll(&mut events) };
+                if !matches!(polled, Ok(false)) {
+                    break;
+                }
+            }
+            moved |= !events.is_empty() || matches!(polled, Ok(false));
+            events.drain(..).for_each(|event| self.handle(nic, event));
+            is_drained &= polled.unwrap_or_else(|error| {
+                self.lose_rail(nic, error);
+                true
+            });
+        }
+        self.resources.agenda.stirred.extend(&self.stalled);
+        // An answer that has come, but has not been polled, is not silence.
+        if is_drained {
+            self.tick();
         }
         moved
     }
 
-    /// Says whether there were any completions, and whether it took them all.
-    fn poll_rail(&mut self, nic: Nic) -> (bool, bool) {
-        let mut room = [Completion::default(); 16];
-        for round in 0..POLLS {
-            match self.rails[&nic].completions.poll(&mut room) {
-                Ok([]) => return (round > 0, true),
-                Ok(completions) => completions
-                    .iter()
-                    .for_each(|completion| self.complete(nic, completion)),
-                Err(error) => {
-                    (0..self.resources.links.ranks())
-                        .for_each(|rank| self.close_links(rank, error.clone()));
-                    return (false, true);
-                }
-            }
-        }
-        (true, false)
-    }
-
-    fn complete(&mut self, nic: Nic, completion: &Completion) {
-        self.should_retry = true;
-        let outcome = self.rails[&nic].completions.check(completion);
-        let tag = Tag::from_id(completion.id());
-        let Some(rank) = tag.rank else {
-            let outcome = outcome.map(|()| completion);
-            return self
-                .datagrams
-                .complete(nic, tag.receive, outcome, &mut self.resources);
-        };
-        let id = LinkId { rank, nic };
-        let Some(link) = self
-            .resources
-            .links
-            .get(id)
-            .filter(|link| link.serial() == tag.serial)
-        else {
-            return;
-        };
-        let handled = match (outcome, tag.receive) {
-            // The work request that broke the link has the better explanation.
-            (Err(_), Some(_)) if link.has_sent() => Ok(()),
-            (Err(error), _) if error.errno() == libc::EACCES => Err(Error::new(
-                ErrorKind::Peer,
-                libc::ESTALE,
-                "it refused a key, so it has destroyed a segment, unmapped one or is exiting",
-            )
-            .remedy("publish again, which reconnects and shows what is left")),
-            (Err(error), _) => Err(error),
-            (Ok(()), Some(buffer)) => self.receive(id, buffer, completion),
-            (Ok(()), None) => {
-                match link.pop_sent() {
-                    Some(Sent::Chunk(chunk)) => self.end_chunk(chunk, Ok(())),
-                    Some(Sent::Service(service)) => {
-                        self.server.end_exchange(id, service, &mut self.resources)
+    fn handle(&mut self, nic: Nic, event: Event) {
+        let (serial, handled) = match event {
+            Event::Call(_) if self.is_closed => return,
+            Event::Call(call) => return self.target.answer(nic, call, &mut self.resources),
+            Event::Connected(serial, answer) => match self.side_of(serial) {
+                Some(Side::Initiator) => (serial, self.initiator.take_answer(serial, &answer)),
+                Some(Side::Target) | None => return,
+            },
+            Event::Closed(serial, error) => (serial, Err(error)),
+            Event::Done(serial, _, Err(error)) => (serial, Err(error.with_kind(ErrorKind::Peer))),
+            Event::Done(serial, slot, Ok(len)) => (
+                serial,
+                match self.side_of(serial) {
+                    Some(Side::Initiator) => {
+                        self.initiator
+                            .complete(serial, slot, len, &mut self.resources)
                     }
-                    Some(Sent::Message) | None => {}
-                }
-                Ok(())
-            }
+                    Some(Side::Target) => {
+                        self.target.complete(serial, slot, len, &mut self.resources)
+                    }
+                    None => return,
+                },
+            ),
         };
-        if let Err(error) = handled {
-            self.lose_rank(rank, error);
+        self.resources.agenda.stirred.insert(serial);
+        handled.unwrap_or_else(|error| self.fail(serial, error));
+    }
+
+    fn tick(&mut self) {
+        let now = Instant::now();
+        while let Some(serial) = self.resources.agenda.take_due(now) {
+            let pause = match self.side_of(serial) {
+                Some(Side::Initiator) => self.initiator.tick(serial, now, &mut self.resources),
+                Some(Side::Target) => self.target.tick(serial, now, self.resources.peer_timeout),
+                None => continue,
+            };
+            self.resources.agenda.stirred.insert(serial);
+            match pause {
+                Ok(pause) => self
+                    .resources
+                    .agenda
+                    .set_timer(now + pause.max(SHORTEST_TICK), serial),
+                Err(error) => self.fail(serial, error),
+            }
         }
     }
 
-    /// Takes in a copy request or a reply.
-    fn receive(&mut self, id: LinkId, buffer: usize, completion: &Completion) -> Result<()> {
-        let Resources { links, pool, .. } = &mut self.resources;
-        let message = links
-            .at(id)
-            .take_message(buffer, completion.received(), pool)?;
-        let Some(errno) = completion.immediate() else {
-            return self.server.accept(id, &message, links);
-        };
-        let chunk = links.at(id).pop_unanswered()?;
-        self.end_chunk(chunk, serve::outcome_of_reply(id.rank, errno as i32));
-        Ok(())
+    fn side_of(&self, serial: Serial) -> Option<Side> {
+        (self.initiator.has(serial).then_some(Side::Initiator))
+            .or_else(|| self.target.has(serial).then_some(Side::Target))
     }
 
-    fn lose_rank(&mut self, rank: u32, error: Error) {
-        let error = error.context(format_args!("lost the connection to rank {rank}"));
+    fn fail(&mut self, serial: Serial, error: Error) {
+        match self.side_of(serial) {
+            Some(Side::Initiator) => self.initiator.fail(serial, error, &mut self.resources),
+            Some(Side::Target) => self.target.close(serial, &mut self.resources),
+            None => {}
+        }
+    }
+
+    fn close_links(&mut self, serials: Vec<Serial>, error: &Error) {
+        for serial in serials {
+            match self.side_of(serial) {
+                Some(Side::Initiator) => self.initiator.close(serial, error, &mut self.resources),
+                Some(Side::Target) => self.target.close(serial, &mut self.resources),
+                None => {}
+            }
+        }
+    }
+
+    fn lose_rail(&mut self, nic: Nic, error: Error) {
+        let error = error.context(format_args!("lost {nic}"));
         self.resources
-            .tasks
-            .push_back(Task::Log(log::Level::Info, error.to_string()));
-        self.close_links(rank, error);
+            .agenda
+            .log(log::Level::Warn, error.to_string());
+        self.close_rail(nic, &error);
+    }
+
+    fn close_rail(&mut self, nic: Nic, error: &Error) {
+        let rail = self.resources.rails.remove(&nic);
+        let outbound = self.initiator.all().map(|(serial, nic, ..)| (serial, nic));
+        let links = outbound.chain(self.target.all().map(|(serial, nic, _)| (serial, nic)));
+        let on_it = links
+            .filter(|&(_, other)| other == nic)
+            .map(|(serial, _)| serial);
+        self.close_links(on_it.collect(), error);
+        self.resources.agenda.discard(rail);
+    }
+}
+
+/// What sleepers ask of it.
+impl EngineState {
+    /// Whether something has happened, since the last call, that a waiter may be waiting for.
+    pub(super) fn take_news(&mut self) -> bool {
+        let Resources { jobs, inbox, .. } = &mut self.resources;
+        let flags = [
+            &mut jobs.has_news,
+            &mut inbox.has_news,
+            &mut self.target.has_news,
+        ];
+        flags.map(std::mem::take).contains(&true) || self.is_closed
+    }
+
+    /// Whether a notice, a datagram or the end of a transfer is waiting for the caller.
+    pub(super) fn has_unread(&self) -> bool {
+        !self.resources.inbox.is_empty() || self.resources.jobs.any_has_ended()
+    }
+
+    pub(super) fn is_a_target(&self) -> bool {
+        self.target.len() > 0
+    }
+
+    /// Whether a completion lets something go that a peer is waiting for.
+    pub(super) fn owes_peers(&self) -> bool {
+        !self.owing.is_empty() || self.resources.jobs.any_has_notices()
+    }
+
+    /// When it must next be polled, whatever happens.
+    pub(super) fn next_deadline(&self) -> Option<Instant> {
+        let retry = (!self.stalled.is_empty()).then(|| Instant::now() + STALL_PAUSE);
+        retry
+            .into_iter()
+            .chain(self.resources.agenda.next_timer())
+            .min()
+    }
+
+    /// As [`Rail::prepare_to_sleep`](crate::rma::transport::Rail::prepare_to_sleep), for all.
+    pub(super) fn prepare_to_sleep(&mut self, hears_all: bool, fds: &mut Vec<RawFd>) -> Duration {
+        let longest = self.nics().nics().map(|nic| {
+            let prepared = self.resources.rails[&nic].prepare_to_sleep(hears_all, fds);
+            prepared.unwrap_or_else(|error| {
+                self.lose_rail(nic, error);
+                Duration::ZERO
+            })
+        });
+        longest.min().unwrap_or(Duration::MAX)
+    }
+}
+
+enum Side {
+    Initiator,
+    Target,
+}
+
+fn as_sender(own: &Peer) -> Sender {
+    Sender {
+        id: own.id(),
+        rank: Some(own.rank()),
     }
 }

@@ -1,115 +1,78 @@
-//! What the engine hands back to be done with its lock dropped, since it may run the caller's
-//! code: a copy may call a memory back end, a release a registrar, and a log line a logger.
+//! What the engine hands back to be done with its lock dropped, since it may block or run the
+//! caller's code: a copy may call a memory back end, a drop a registrar, and a log line a logger.
 
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::link::{Chunk, Reservation, Service};
-use super::links::Links;
-use super::pool::Pool;
-use super::request::CopyRequest;
-use crate::callback::{assert_no_lock_held, call_out};
+use super::pool::{Buffer, LinkMemory};
+use crate::Result;
+use crate::callback::call_out;
+use crate::nic::verbs::PublishedKey;
+use crate::rma::atomic::Atomic;
 use crate::rma::queue::Remote;
-use crate::rma::segment::WeakSegment;
-use crate::rma::stats::TeamStats;
+use crate::rma::transport::{Channel, Serial};
 use crate::space::Bytes;
-use crate::{Error, ErrorKind, Result};
 
-/// The slots and leases of a job. The engine can only keep this, and hand it back.
-pub(in crate::rma) type KeepAlive = Box<dyn Send>;
+/// It must not unwind, since a task that was lost would leave its job unfinished for ever.
+pub(super) type Task = Box<dyn FnOnce() -> Done + Send>;
 
-/// How a chunk in a bounce buffer reaches its segment.
-#[derive(Clone, Copy)]
-pub(super) enum Carrier {
-    /// The NIC writes or reads these bytes.
-    Nic(Remote),
-    /// The segment's owner is sent this request.
-    Owner(CopyRequest),
+/// What a task leaves for the engine.
+pub(super) enum Done {
+    Nothing,
+    Opened(Serial, Result<Wire>),
+    /// A put's bytes are in its chunk's buffer.
+    CopiedIn(Serial, Chunk, Result<()>),
+    /// A get's bytes have left its chunk's buffer.
+    CopiedOut(Serial, Chunk, Result<()>),
+    /// A request's segment has been used, and this is the reply.
+    Served(Serial, Service, Result<Vec<u8>>),
 }
 
-pub(super) enum Task {
-    /// Copies a put's bytes into its chunk's buffer.
-    CopyIn {
-        source: Bytes,
-        chunk: Chunk,
-        carrier: Carrier,
-        reservation: Reservation,
+/// A channel, and the memory for its messages, which is dropped after it.
+pub(super) struct Wire {
+    pub(super) channel: Box<dyn Channel>,
+    pub(super) memory: Arc<LinkMemory>,
+}
+
+/// What one request moves of a part.
+pub(super) struct Chunk {
+    pub(super) job: u64,
+    pub(super) part: u64,
+    /// Zero for a read-back.
+    pub(super) len: usize,
+    pub(super) buffer: Option<Buffer>,
+    /// Where a bounced get's bytes belong.
+    pub(super) sink: Option<Bytes>,
+}
+
+/// A peer's request that is being served.
+pub(super) struct Service {
+    pub(super) id: u64,
+    pub(super) segment: u64,
+    pub(super) kind: ServiceKind,
+}
+
+pub(super) enum ServiceKind {
+    /// While these live, no other memory gets the keys that the peer is given.
+    Keys(Vec<Arc<PublishedKey>>),
+    /// At this offset.
+    Atomic(u64, Atomic),
+    /// As much of the request as `buffer` holds. `far` is the peer's buffer.
+    Copy {
+        offset: u64,
+        len: usize,
+        is_put: bool,
+        far: Remote,
+        buffer: Buffer,
     },
-    /// Copies a get's bytes out of its chunk's buffer.
-    CopyOut {
-        sink: Bytes,
-        chunk: Chunk,
-    },
-    /// Copies for a peer, between a buffer and a segment that may be gone.
-    Serve {
-        segment: Option<Arc<WeakSegment>>,
-        service: Service,
-        reservation: Reservation,
-    },
-    /// Drops what a job that has ended kept alive.
-    Release {
-        job: u64,
-        keep_alive: Option<KeepAlive>,
-    },
-    Log(log::Level, String),
 }
 
-/// What jobs, services and datagrams all draw on.
-pub(super) struct Resources {
-    pub(super) links: Links,
-    pub(super) pool: Pool,
-    pub(super) tasks: VecDeque<Task>,
-    pub(super) stats: TeamStats,
+/// Drops what may run the caller's code.
+pub(super) fn discard(value: impl Send) {
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
-impl Task {
-    /// It never unwinds, since a task that was lost would leave its job unfinished for ever.
-    pub(super) fn run(&mut self) -> Result<()> {
-        assert_no_lock_held();
-        match self {
-            Self::CopyIn { source, chunk, .. } => {
-                // SAFETY: the chunk owns its buffer, and a job's memory is valid until its chunks end.
-                call_out(|| unsafe { buffered(chunk).copy_from(*source) })
-            }
-            Self::CopyOut { sink, chunk } => {
-                // SAFETY: as above, and the NIC is done with the buffer.
-                call_out(|| unsafe { sink.copy_from(buffered(chunk)) })
-            }
-            Self::Serve {
-                segment, service, ..
-            } => serve(segment.as_deref(), service),
-            Self::Release { keep_alive, .. } => {
-                let _ = catch_unwind(AssertUnwindSafe(|| drop(keep_alive.take())));
-                Ok(())
-            }
-            Self::Log(level, text) => {
-                log(*level, text);
-                Ok(())
-            }
-        }
-    }
-}
-
-fn buffered(chunk: &Chunk) -> Bytes {
-    chunk
-        .buffer
-        .as_ref()
-        .expect("the chunk is bounced")
-        .part(0, chunk.len)
-}
-
-fn serve(segment: Option<&WeakSegment>, Service { request, buffer }: &Service) -> Result<()> {
-    // SAFETY: the service owns its buffer.
-    let copy = |segment: &WeakSegment| unsafe {
-        segment.copy(request.offset, buffer.bytes(), request.is_put)
-    };
-    let destroyed = || Error::new(ErrorKind::Stale, libc::ESTALE, "the segment was destroyed");
-    let copied = segment.and_then(copy).ok_or_else(destroyed)?;
-    copied.inspect_err(|error| log(log::Level::Warn, &format!("cannot serve a peer: {error}")))
-}
-
-fn log(level: log::Level, text: &str) {
+pub(super) fn log(level: log::Level, text: &str) {
     let _ = call_out(|| {
         log::log!(level, "{text}");
         Ok(())

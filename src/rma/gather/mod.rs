@@ -13,5 +13,4 @@ pub use self::exchange::AllGather;
 pub(super) use self::exchange::Exchange;
 pub use self::pmix::PmixGather;
 pub use self::tcp::TcpGather;
-#[allow(unused_imports)]
 pub(super) use self::tcp::meeting_address;

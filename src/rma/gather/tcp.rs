@@ -23,7 +23,6 @@ static MEETING_ADDRESS: PerProcess<Mutex<Option<IpAddr>>> = PerProcess::new();
 
 /// This process's own address in the last job of several ranks that it joined. A forked child has
 /// joined none.
-#[allow(dead_code)]
 pub(in crate::rma) fn meeting_address() -> Option<IpAddr> {
     *lock(MEETING_ADDRESS.existing()?)
 }

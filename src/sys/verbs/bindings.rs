@@ -995,10 +995,20 @@ impl Default for ibv_qp {
     }
 }
 #[repr(C)]
-#[repr(align(8))]
-#[derive(Default, Copy, Clone)]
+#[derive(Copy, Clone)]
 pub struct ibv_comp_channel {
-    pub _bindgen_opaque_blob: [u64; 2usize],
+    pub context: *mut ibv_context,
+    pub fd: libc::c_int,
+    pub refcnt: libc::c_int,
+}
+impl Default for ibv_comp_channel {
+    fn default() -> Self {
+        let mut s = ::core::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::core::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
 }
 #[repr(C)]
 pub struct ibv_cq {
@@ -1523,6 +1533,12 @@ unsafe extern "C" {
     pub fn ibv_dereg_mr(mr: *mut ibv_mr) -> libc::c_int;
 }
 unsafe extern "C" {
+    pub fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
+}
+unsafe extern "C" {
+    pub fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> libc::c_int;
+}
+unsafe extern "C" {
     pub fn ibv_create_cq(
         context: *mut ibv_context,
         cqe: libc::c_int,
@@ -1533,6 +1549,16 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn ibv_destroy_cq(cq: *mut ibv_cq) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn ibv_get_cq_event(
+        channel: *mut ibv_comp_channel,
+        cq: *mut *mut ibv_cq,
+        cq_context: *mut *mut libc::c_void,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn ibv_ack_cq_events(cq: *mut ibv_cq, nevents: libc::c_uint);
 }
 unsafe extern "C" {
     pub fn ibv_create_qp(pd: *mut ibv_pd, qp_init_attr: *mut ibv_qp_init_attr) -> *mut ibv_qp;

@@ -130,6 +130,16 @@ pub(crate) unsafe fn poll_cq(cq: NonNull<ibv_cq>, out: &mut [ibv_wc]) -> io::Res
     usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(libc::EIO))
 }
 
+/// `ibv_req_notify_cq`.
+pub(crate) unsafe fn request_event(cq: NonNull<ibv_cq>, solicited_only: bool) -> io::Result<()> {
+    // SAFETY: the queue is live.
+    unsafe {
+        let ops = &raw const (*(*cq.as_ptr()).context).ops;
+        let request = (*ops).req_notify_cq.ok_or_else(unsupported)?;
+        status(request(cq.as_ptr(), solicited_only.into()))
+    }
+}
+
 /// `ibv_post_send`. On failure, `refused` is the first request that was not posted.
 pub(crate) unsafe fn post_send(
     qp: NonNull<ibv_qp>,

@@ -159,7 +159,7 @@ impl RawPd {
             libc::EOPNOTSUPP,
             format!("{} {why}", self.name),
         )
-        .remedy("use an InfiniBand or RoCE device")
+        .remedy("use an InfiniBand or RoCE device, or set PINFOLD_FABRIC to a libfabric provider, such as efa or tcp")
     }
 
     /// The present state of a port. They are numbered from 1.
@@ -181,13 +181,16 @@ impl RawPd {
     }
 
     /// # Safety
-    /// The queue must be dropped before `self`.
-    pub(crate) unsafe fn create_cq(&self, depth: u32) -> io::Result<Owned<ibv_cq>> {
+    /// The queue must be dropped before `self`, and before `channel` unless that is null.
+    pub(crate) unsafe fn create_cq(
+        &self,
+        depth: u32,
+        channel: *mut ibv_comp_channel,
+    ) -> io::Result<Owned<ibv_cq>> {
         let (verbs, depth) = (self.verbs(), c_int::try_from(depth).unwrap_or(c_int::MAX));
         // SAFETY: the context is open, and the new queue is ours.
         unsafe {
-            let cq =
-                (verbs.ibv_create_cq)(self.context(), depth, ptr::null_mut(), ptr::null_mut(), 0);
+            let cq = (verbs.ibv_create_cq)(self.context(), depth, ptr::null_mut(), channel, 0);
             Ok(Owned::new(created(cq)?, verbs.ibv_destroy_cq))
         }
     }

@@ -3,6 +3,7 @@
  * are posted, unless the double is paused. As on a NIC, keys are looked up when a request runs.
  */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "double.h"
 
@@ -14,7 +15,14 @@ struct cq {
 	/* The payload that an entry carries, and where polling is to copy it. */
 	struct scatter { void *to; size_t len; char bytes[32]; } scatters[4096];
 	unsigned int head, tail;
-	int users;
+	int users, unacknowledged;
+	enum { UNARMED, ARMED_FOR_SOLICITED, ARMED } armed;
+};
+
+/* A pipe, through which go the addresses of the queues that have made an event. */
+struct channel {
+	struct ibv_comp_channel ibv;
+	int write_end;
 };
 
 struct qp {
@@ -43,23 +51,74 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *user,
 	struct cq *cq = calloc(1, sizeof(*cq));
 
 	REQUIRE(depth > 0 && depth <= 4096);
-	cq->ibv = (struct ibv_cq){ .context = context, .cqe = depth };
+	cq->ibv = (struct ibv_cq){ .context = context, .channel = channel, .cqe = depth };
+	if (channel)
+		__atomic_add_fetch(&channel->refcnt, 1, __ATOMIC_SEQ_CST);
 	return &cq->ibv;
+}
+
+struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+	struct channel *channel = calloc(1, sizeof(*channel));
+	int ends[2];
+
+	REQUIRE(!pipe(ends));
+	*channel = (struct channel){ { .context = context, .fd = ends[0] }, ends[1] };
+	return &channel->ibv;
+}
+
+int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+	REQUIRE(!channel->refcnt);
+	close(channel->fd);
+	close(((struct channel *)channel)->write_end);
+	free(channel);
+	return 0;
+}
+
+int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **user)
+{
+	if (read(channel->fd, cq, sizeof(*cq)) != sizeof(*cq))
+		return -1;
+	((struct cq *)*cq)->unacknowledged++;
+	return 0;
+}
+
+void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int count)
+{
+	((struct cq *)cq)->unacknowledged -= count;
+}
+
+/* Only a completion that comes later makes the event. */
+static int req_notify_cq(struct ibv_cq *ibv, int solicited_only)
+{
+	struct cq *cq = (struct cq *)ibv;
+	LOCKED;
+
+	if (cq->armed != ARMED)
+		cq->armed = solicited_only ? ARMED_FOR_SOLICITED : ARMED;
+	return 0;
 }
 
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
-	REQUIRE(((struct cq *)cq)->users == 0);
+	REQUIRE(((struct cq *)cq)->users == 0 && ((struct cq *)cq)->unacknowledged == 0);
+	if (cq->channel)
+		__atomic_sub_fetch(&cq->channel->refcnt, 1, __ATOMIC_SEQ_CST);
 	free(cq);
 	return 0;
 }
 
-static void complete(struct ibv_cq *ibv, struct ibv_wc wc)
+static void complete(struct ibv_cq *ibv, struct ibv_wc wc, bool solicited)
 {
 	struct cq *cq = (struct cq *)ibv;
 
 	REQUIRE(cq->tail - cq->head < (unsigned int)ibv->cqe);
 	cq->entries[cq->tail++ % ibv->cqe] = wc;
+	if (cq->armed == ARMED || (cq->armed && (solicited || wc.status))) {
+		cq->armed = UNARMED;
+		REQUIRE(write(((struct channel *)ibv->channel)->write_end, &ibv, sizeof(ibv)) > 0);
+	}
 }
 
 static int poll_cq(struct ibv_cq *ibv, int room, struct ibv_wc *out)
@@ -172,7 +231,7 @@ static void complete_receive(struct qp *qp, struct qp *sender, struct ibv_send_w
 	complete(qp->ibv.recv_cq, (struct ibv_wc){
 		.wr_id = qp->receives[qp->head++ % DEPTH].id, .byte_len = len, .qp_num = qp->ibv.qp_num,
 		.src_qp = sender->ibv.qp_num, .imm_data = wr->imm_data, .wc_flags = immediate ? IBV_WC_WITH_IMM : 0,
-	});
+	}, wr->send_flags & IBV_SEND_SOLICITED);
 }
 
 static bool share_a_partition(const struct qp *a, const struct qp *b)
@@ -288,7 +347,7 @@ static void run_in_flight(struct qp *qp)
 		if (wc.status)
 			qp->ibv.state = IBV_QPS_ERR;
 		if (wc.status || next->wr.send_flags & IBV_SEND_SIGNALED)
-			complete(qp->ibv.send_cq, wc);
+			complete(qp->ibv.send_cq, wc, false);
 	}
 	counters.in_flight -= qp->in_flight_count;
 	qp->in_flight_count = 0;
@@ -326,7 +385,7 @@ void verbs_double_pause(bool on)
 }
 
 const struct ibv_context_ops queue_ops = {
-	.poll_cq = poll_cq, .post_send = post_send, .post_recv = post_recv,
+	.poll_cq = poll_cq, .post_send = post_send, .post_recv = post_recv, .req_notify_cq = req_notify_cq,
 	.alloc_mw = alloc_mw, .bind_mw = bind_mw, .dealloc_mw = dealloc_mw,
 };
 

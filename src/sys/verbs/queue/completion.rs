@@ -8,6 +8,7 @@ use pinfold::{Error, ErrorKind, Result};
 use super::super::ffi::*;
 use super::super::inline;
 use super::super::{Owned, RawPd};
+use super::channel::CompletionChannel;
 
 /// The end of one signalled or failed request.
 #[derive(Clone, Copy, Default)]
@@ -39,6 +40,7 @@ impl Completion {
     }
 
     /// The sender's [`Work::immediate`](super::Work::immediate).
+    #[cfg(test)]
     pub(crate) fn immediate(&self) -> Option<u32> {
         // SAFETY: both members of the union are 32-bit integers.
         let value = unsafe { self.0.__bindgen_anon_1.imm_data };
@@ -49,14 +51,29 @@ impl Completion {
 /// Where the requests of one NIC's queue pairs end.
 pub(crate) struct CompletionQueue {
     pub(super) cq: Owned<ibv_cq>,
+    _channel: Option<Arc<CompletionChannel>>,
     pub(super) pd: Arc<RawPd>,
 }
 
 impl CompletionQueue {
     /// `depth` must cover every request that can be outstanding: all complete if a pair fails.
     pub(crate) fn new(pd: &Arc<RawPd>, depth: u32) -> Result<Arc<Self>> {
-        // SAFETY: the queue's field is dropped before the protection domain's.
-        let cq = unsafe { pd.create_cq(depth.max(1)) }.map_err(|error| {
+        Self::create(pd, depth, None)
+    }
+
+    /// As [`new`](Self::new), for a queue that can [make an event](Self::request_event).
+    pub(crate) fn on_channel(channel: &Arc<CompletionChannel>, depth: u32) -> Result<Arc<Self>> {
+        Self::create(&channel.pd, depth, Some(Arc::clone(channel)))
+    }
+
+    fn create(
+        pd: &Arc<RawPd>,
+        depth: u32,
+        channel: Option<Arc<CompletionChannel>>,
+    ) -> Result<Arc<Self>> {
+        let raw = (channel.as_ref()).map_or(std::ptr::null_mut(), |events| events.channel.as_ptr());
+        // SAFETY: the queue's field is dropped before the channel's and the protection domain's.
+        let cq = unsafe { pd.create_cq(depth.max(1), raw) }.map_err(|error| {
             let (name, limit) = (pd.name(), pd.limits().max_cqe);
             Error::system(
                 error,
@@ -67,7 +84,19 @@ impl CompletionQueue {
             ))
         })?;
         let pd = Arc::clone(pd);
-        Ok(Arc::new(Self { cq, pd }))
+        Ok(Arc::new(Self {
+            cq,
+            _channel: channel,
+            pd,
+        }))
+    }
+
+    /// Has the next completion make an event. With `solicited_only`, that is the next failure, or
+    /// the next receive whose sender asked for it.
+    pub(crate) fn request_event(&self, solicited_only: bool) -> Result<()> {
+        // SAFETY: the queue is live.
+        unsafe { inline::request_event(self.cq.get(), solicited_only) }
+            .map_err(|error| Error::system(error, format!("cannot wait on {}", self.pd.name())))
     }
 
     /// Takes the completions that are ready, without waiting. Pass each to [`check`](Self::check).

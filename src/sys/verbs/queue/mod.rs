@@ -5,6 +5,7 @@
 //! alive what it was made from, and may be used from several threads.
 
 mod address;
+mod channel;
 mod completion;
 mod datagram;
 mod pair;
@@ -15,6 +16,7 @@ mod wait;
 mod work;
 
 pub(crate) use address::Address;
+pub(crate) use channel::CompletionChannel;
 pub(crate) use completion::{Completion, CompletionQueue};
 pub(crate) use datagram::{AddressHandle, UdQueue};
 pub(crate) use pair::QueueOptions;

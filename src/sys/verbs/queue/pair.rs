@@ -85,7 +85,6 @@ impl Pair {
         };
         // A NIC may grant more, but the completion queues were sized for what was asked.
         sizes.max_send_wr = sizes.max_send_wr.min(options.send_depth.max(1));
-        sizes.max_recv_wr = sizes.max_recv_wr.min(options.receive_depth.max(1));
         Ok(Self {
             qp,
             _completions: completions.map(Arc::clone),
@@ -104,13 +103,9 @@ impl Pair {
     }
 
     /// How many requests may be outstanding.
+    #[cfg(test)]
     pub(crate) fn send_depth(&self) -> u32 {
         self.sizes.max_send_wr
-    }
-
-    /// How many receives may be outstanding.
-    pub(crate) fn receive_depth(&self) -> u32 {
-        self.sizes.max_recv_wr
     }
 
     /// The longest [`Work::inline`] request; it may be 0.

@@ -125,7 +125,6 @@ impl Port {
         })
     }
 
-    #[allow(dead_code, reason = "the command uses it")]
     pub(crate) fn pd(&self) -> &Arc<RawPd> {
         &self.pd
     }

@@ -1,4 +1,4 @@
-//! Waiting for one completion. A team polls instead.
+//! Waiting for one completion. A team polls, or sleeps on a channel.
 
 use std::time::{Duration, Instant};
 

@@ -40,6 +40,8 @@ pub(crate) struct Work {
     /// Copy the bytes while posting, so that no key is needed. Only for sends and writes of host
     /// memory, up to the queue's `max_inline`.
     pub inline: bool,
+    /// Whether a send wakes a peer that sleeps until a solicited event.
+    pub solicited: bool,
     /// A value for the peer's completion. With it, a write uses up one of the peer's receives.
     pub immediate: Option<u32>,
 }
@@ -48,6 +50,7 @@ pub(crate) struct Work {
 #[derive(Debug)]
 pub(crate) struct Refused {
     /// How many of its first requests are in the queue, and will run.
+    #[allow(dead_code, reason = "the tests read it")]
     pub posted: usize,
     /// `EAGAIN` if the queue is full.
     pub error: Error,
@@ -81,6 +84,7 @@ impl Work {
             local,
             signalled: true,
             inline: false,
+            solicited: false,
             immediate: None,
         }
     }
@@ -100,7 +104,8 @@ impl Work {
                 (Operation::Read(_), _) => IBV_WR_RDMA_READ,
             },
             send_flags: flag(self.signalled, IBV_SEND_SIGNALED)
-                | flag(self.inline, IBV_SEND_INLINE),
+                | flag(self.inline, IBV_SEND_INLINE)
+                | flag(self.solicited, IBV_SEND_SOLICITED),
             ..Default::default()
         };
         request.__bindgen_anon_1.imm_data = self.immediate.unwrap_or(0).to_be();

@@ -1,0 +1,143 @@
+//! Loading libfabric, so that the process is left as it was.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::sync::OnceLock;
+use std::{env, ptr};
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::ffi::*;
+use super::provider::Provider;
+use crate::{Error, ErrorKind, Result};
+
+const SONAME: &str = "libfabric.so.1";
+const OLDEST_API: u32 = 1 << 16 | 11;
+/// That of the bindings.
+const NEWEST_API: u32 = 1 << 16 | 17;
+
+/// libfabric reads these once, at its first call, and has no other way to be told. The first turns
+/// its registration cache off. Without the second, `shm` lets a peer that was given up for dead
+/// write this process's memory.
+const VARIABLES: [(&str, &str); 2] = [("FI_MR_CACHE_MAX_COUNT", "0"), ("FI_SHM_DISABLE_CMA", "1")];
+
+type GetInfo = unsafe extern "C" fn(
+    u32,
+    *const c_char,
+    *const c_char,
+    u64,
+    *const fi_info,
+    *mut *mut fi_info,
+) -> c_int;
+
+/// The functions that libfabric exports. The rest are reached through its objects.
+pub(super) struct Libfabric {
+    pub(super) api: u32,
+    pub(super) getinfo: GetInfo,
+    pub(super) freeinfo: unsafe extern "C" fn(*mut fi_info),
+    pub(super) dupinfo: unsafe extern "C" fn(*const fi_info) -> *mut fi_info,
+    pub(super) fabric:
+        unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
+    pub(super) strerror: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+static LOADED: OnceLock<Result<Libfabric>> = OnceLock::new();
+
+impl Libfabric {
+    /// The copy that is already loaded, if there is one. It is never unloaded.
+    pub(super) fn load(provider: &Provider) -> Result<&'static Self> {
+        let loaded = LOADED.get_or_init(|| {
+            let _handlers = SignalHandlers::save();
+            let library = Self::open()?;
+            library.initialise(provider);
+            Ok(library)
+        });
+        loaded.as_ref().map_err(Error::clone)
+    }
+
+    /// For code that holds one of its objects.
+    pub(super) fn loaded() -> &'static Self {
+        let loaded = LOADED.get().and_then(|loaded| loaded.as_ref().ok());
+        loaded.expect("an object came from it")
+    }
+
+    fn open() -> Result<Self> {
+        let unusable = |why: &dyn std::fmt::Display| {
+            let cause = format!("cannot load {SONAME} ({why})");
+            Error::new(ErrorKind::Unavailable, libc::ENODEV, cause)
+                .remedy("install libfabric 1.11 or later (on Debian, libfabric1)")
+        };
+        // SAFETY: its initialisers have no preconditions, and these are its headers' signatures.
+        let open = || unsafe {
+            let library = Library::open(Some(SONAME), RTLD_NOW | RTLD_LOCAL)?;
+            let version = library.get::<unsafe extern "C" fn() -> u32>(c"fi_version")?;
+            let functions = Self {
+                api: version().min(NEWEST_API),
+                getinfo: *library.get(c"fi_getinfo")?,
+                freeinfo: *library.get(c"fi_freeinfo")?,
+                dupinfo: *library.get(c"fi_dupinfo")?,
+                fabric: *library.get(c"fi_fabric")?,
+                strerror: *library.get(c"fi_strerror")?,
+            };
+            library.into_raw();
+            Ok(functions)
+        };
+        match open() {
+            Ok(library) if library.api < OLDEST_API => Err(unusable(&"it is too old")),
+            opened => opened.map_err(|error: libloading::Error| {
+                unusable(std::error::Error::source(&error).unwrap_or(&error))
+            }),
+        }
+    }
+
+    /// Makes the first call, with [`VARIABLES`] set for as long as it takes.
+    fn initialise(&self, provider: &Provider) {
+        /// `FI_PROV_ATTR_ONLY`: it lists the providers, and opens no device.
+        const NAMES_ONLY: u64 = 1 << 54;
+        let is_needed = |name| !provider.uses_sockets() && env::var_os(name).is_none();
+        let unset: Vec<_> = (VARIABLES.into_iter())
+            .filter(|&(name, _)| is_needed(name))
+            .collect();
+        let mut list = ptr::null_mut();
+        // SAFETY: the list is ours to free. Several providers call `setenv` as they start, so a
+        // program whose other threads read the environment meanwhile is at risk already.
+        unsafe {
+            for (name, value) in &unset {
+                env::set_var(name, value);
+            }
+            let (node, service, hints) = (ptr::null(), ptr::null(), ptr::null());
+            if (self.getinfo)(self.api, node, service, NAMES_ONLY, hints, &mut list) == 0 {
+                (self.freeinfo)(list);
+            }
+            for (name, _) in &unset {
+                env::remove_var(name);
+            }
+        }
+    }
+}
+
+/// Puts back, when dropped, the handlers that the PSM libraries replace as they are loaded. Debian's
+/// libfabric links those, and theirs end the process on Ctrl-C.
+struct SignalHandlers([(c_int, MaybeUninit<libc::sigaction>); 6]);
+
+impl SignalHandlers {
+    fn save() -> Self {
+        use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+        let signals = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM];
+        Self(signals.map(|signal| {
+            let mut action = MaybeUninit::zeroed();
+            // SAFETY: it only fills `action`.
+            unsafe { libc::sigaction(signal, ptr::null(), action.as_mut_ptr()) };
+            (signal, action)
+        }))
+    }
+}
+
+impl Drop for SignalHandlers {
+    fn drop(&mut self) {
+        for (signal, action) in &self.0 {
+            // SAFETY: it is the action that the signal had.
+            unsafe { libc::sigaction(*signal, action.as_ptr(), ptr::null_mut()) };
+        }
+    }
+}
