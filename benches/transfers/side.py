@@ -45,7 +45,7 @@ class Native:
         self.library.contender_meet()
 
     def put(self, blocks: Blocks, times: int, tuning: list[int]) -> float:
-        array = (ctypes.c_uint64 * 3 * len(blocks))(*blocks)
+        array = (ctypes.c_uint64 * (3 * len(blocks)))(*(n for block in blocks for n in block))
         numbers = [ctypes.c_size_t(number) for number in (len(blocks), times, *tuning)]
         start = time.perf_counter()
         self.library.contender_put(array, *numbers)
