@@ -3,6 +3,7 @@
  *
  *   formats descriptor      prints a region's descriptor, and reads it back
  *   formats team            prints what a team of one gives to its all-gather, a line a round
+ *   formats refuse HEX      prints why a team of one fails, when it gathers this header
  *   formats handle          prints an IPC handle
  *   formats own COMMAND...  shares memory with the command, which is to be:
  *   formats open            opens the handle on its standard input, and answers in that memory
@@ -103,6 +104,22 @@ static void team(void)
 	OK(pinfold_publish(team, &endpoints[0], 1, all_gather, NULL));
 	OK(pinfold_segment_destroy(segments[0]));
 	OK(pinfold_publish(team, &endpoints[1], 1, all_gather, NULL));
+}
+
+static int gather_saved(void *hex, const void *mine, void *all, size_t len)
+{
+	for (size_t at = 0; at < len && 2 * at < strlen(hex); at++)
+		sscanf((char *)hex + 2 * at, "%2hhx", (unsigned char *)all + at);
+	return 0;
+}
+
+static void refuse(char *hex)
+{
+	pinfold_team *team;
+
+	OK(pinfold_team_create(open_domain(), 0, 1, NULL, &team));
+	CHECK(pinfold_publish(team, NULL, 0, gather_saved, hex));
+	puts(pinfold_last_error());
 }
 
 static char *share(struct pinfold_ipc_handle *handle)

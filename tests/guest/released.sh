@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The released commit beside today's: its library on today's module, its examples on today's
-# library, and teams with a rank of each.
+# library, and a job with a rank of each, which both must refuse.
 # host: tests/compat/build
 # host: tests/drivers/build "$BIN/drivers"
 # shellcheck source=tests/guest/lib.sh
@@ -13,9 +13,14 @@ export PINFOLD_WATCH=module
 root=127.0.0.1:7471
 
 echo "the released library on today's module"
-said=$(PINFOLD_STATS=1 on released cached_writes-c 2>&1)
-[[ $said == *"watch=module hits=99 misses=1 "* ]] || fail "the example said: $said"
-report=$("$compat/released/bin/pinfold" doctor --self-test --nics rxe0 --only 'private: m')
+if has_io_uring; then
+	said=$(PINFOLD_STATS=1 on released cached_writes-c 2>&1)
+	[[ $said == *"watch=module hits=99 misses=1 "* ]] || fail "the example said: $said"
+fi
+# The released doctor expects a key to outlast mprotect, which it cannot from 5.9 to 5.18.
+cases='private: m'
+[ "$VM_KERNEL" != 5.10 ] || cases='private: munmap'
+report=$("$compat/released/bin/pinfold" doctor --self-test --nics rxe0 --only "$cases")
 grep -qE '^ok +nic +rxe0: .*the module registers' <<<"$report" || fail "the doctor said: $report"
 grep -qE '^ok +self-test +module on rxe0: [1-9][0-9]* fresh, 0 stale, 0 failed' <<<"$report" ||
 	fail "the doctor said: $report"
@@ -33,11 +38,24 @@ greet() {
 	} | sort | diff - <(printf 'rank %s has: hello from rank %s\n' 0 1 1 0)
 }
 greet today put_get-rust today put_get-rust
-greet released put_get-c today put_get-c
-greet today put_get-c released put_get-c
+greet today put_get-c today put_get-c
 
-echo "transfers that the segment's owner serves"
-DRIVERS=$BIN/drivers on released formats staged $root 0 &
+# refuse SIDE_OF_RANK_0 SIDE_OF_RANK_1
+refuse() {
+	local said
+	echo "a rank on $1, with one on $2"
+	said=$({
+		on "$1" put_get-c $root 0 2 &
+		on "$2" put_get-c $root 1 2 || true
+		wait
+	} 2>&1)
+	[ "$(grep 'format 1' <<<"$said" | grep -c 'format 2')" = 2 ] || fail "the ranks said: $said"
+}
+refuse released today
+refuse today released
+
+echo "the released program of transfers that the segment's owner serves"
+DRIVERS=$BIN/drivers on today formats staged $root 0 &
 DRIVERS=$BIN/drivers on today formats staged $root 1
 wait $!
 

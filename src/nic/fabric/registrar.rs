@@ -8,15 +8,15 @@ use crate::hmem::{self, Kind};
 use crate::nic::access::Access;
 use crate::nic::registrar::{Registrar, Registration, Request};
 use crate::nic::verbs::NicInfo;
-use crate::sys::fabric::{Completions, Endpoint, FabricDomain, Iface, Info, Mr, Provider};
+use crate::sys::fabric::{Endpoint, FabricDomain, Iface, Info, Mr, Provider};
 use crate::sys::page::whole_pages;
 use crate::sys::populate::populate;
 use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct FabricNic {
-    /// Where regions must be bound to an endpoint, the one that they all are, and its queue.
-    region_endpoint: Option<(Endpoint, Arc<Completions>)>,
+    /// Where regions must be bound to an endpoint, the one that they all are.
+    region_endpoint: Option<Endpoint>,
     domain: Arc<FabricDomain>,
     provider: Provider,
     place: Option<SocketAddr>,
@@ -27,10 +27,7 @@ pub(crate) struct FabricNic {
 impl FabricNic {
     pub(super) fn open(provider: &Provider, info: Info, place: Option<SocketAddr>) -> Result<Self> {
         let domain = Arc::new(FabricDomain::open(info)?);
-        let open_endpoint = || {
-            let completions = Completions::new(&domain)?;
-            Endpoint::unconnected(&completions, domain.info(), 0).map(|made| (made, completions))
-        };
+        let open_endpoint = || Endpoint::unconnected(&domain, domain.info(), 0);
         Ok(Self {
             region_endpoint: domain.binds_regions().then(open_endpoint).transpose()?,
             domain,
@@ -57,8 +54,8 @@ impl FabricNic {
         self.place
     }
 
-    /// The endpoint through which peers reach every region, if there must be one, and its queue.
-    pub(crate) fn region_endpoint(&self) -> Option<&(Endpoint, Arc<Completions>)> {
+    /// The endpoint through which peers reach every region, if there must be one.
+    pub(crate) fn region_endpoint(&self) -> Option<&Endpoint> {
         self.region_endpoint.as_ref()
     }
 
@@ -130,7 +127,7 @@ impl Registrar for FabricNic {
                 false => self.cannot_reach(request.kind).context(error.cause()),
             }
         })?;
-        if let Some((endpoint, _)) = &self.region_endpoint {
+        if let Some(endpoint) = &self.region_endpoint {
             // SAFETY: as above.
             unsafe { endpoint.adopt(&region) }?;
         }

@@ -221,9 +221,7 @@ impl Shared {
         let mut fds = Vec::new();
         while let Some(at_work) = AtWork::begin() {
             let mut locked = self.lock();
-            // The descriptors stay open for as long as their rails.
-            let rails = locked.state.rails();
-            if rails.is_empty() {
+            if locked.state.nics().is_empty() {
                 return;
             }
             fds.clear();
@@ -238,7 +236,7 @@ impl Shared {
             drop(at_work);
             if !longest.is_zero() {
                 fds.push(self.wakes_thread.as_raw_fd());
-                // SAFETY: they are this engine's and its rails'.
+                // SAFETY: they are only polled. One that is closed meanwhile wakes the thread at worst.
                 let watch =
                     |&fd| PollFd::new(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::POLLIN);
                 let mut watched: Vec<_> = fds.iter().map(watch).collect();

@@ -243,7 +243,10 @@ impl EngineState {
                         self.initiator.install(serial, wire, &mut self.resources)
                     }
                     Some(Side::Target) => self.target.install(serial, wire, &mut self.resources),
-                    None => Ok(self.resources.agenda.discard(wire)),
+                    None => {
+                        self.resources.agenda.discard(wire);
+                        Ok(())
+                    }
                 });
                 return installed.unwrap_or_else(|error| self.fail(serial, error));
             }

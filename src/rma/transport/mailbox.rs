@@ -24,7 +24,7 @@ const MAILBOX: Serial = 0;
 /// A mailbox, and a way to make the ends of connections.
 pub(super) trait Network: Send + Sync + 'static {
     type Route: Send + Sync;
-    type End: Queue;
+    type End: Send;
     /// The bytes of a receive that come before the letter.
     const HEADER: usize;
 
@@ -44,6 +44,7 @@ pub(super) trait Network: Send + Sync + 'static {
     /// A new end, and what the other end needs to join it.
     fn open(&self) -> Result<(Self::End, Vec<u8>)>;
     fn join(end: &mut Self::End, other: &[u8]) -> Result<()>;
+    fn queue(end: &Self::End) -> &dyn Queue;
 
     /// As [`Rail::poll`], for the completions of the mailbox and of every end.
     fn poll(&self, take: impl FnMut(u64, Result<usize>)) -> Result<bool>;
@@ -204,6 +205,24 @@ impl<N: Network> MailboxRail<N> {
         Ok(Arc::new(Self(Arc::new(mailbox))))
     }
 
+    fn poll_once(&self, events: &mut Vec<Event>, hang_ups: &mut Vec<Event>) -> Result<bool> {
+        let mut failure = None;
+        let is_drained = self
+            .0
+            .network
+            .poll(|id, outcome| match Event::done(id, outcome) {
+                Event::Done(MAILBOX, slot, outcome) => match self.0.complete(slot, outcome) {
+                    Ok(letter) => match letter.and_then(|letter| self.event_of(&letter)) {
+                        Some(hang_up @ Event::Closed(..)) => hang_ups.push(hang_up),
+                        other => events.extend(other),
+                    },
+                    Err(error) => failure = Some(error),
+                },
+                event => events.push(event),
+            })?;
+        failure.map_or(Ok(is_drained), Err)
+    }
+
     fn event_of(&self, letter: &[u8]) -> Option<Event> {
         Some(match Letter::from_bytes(letter).ok()? {
             Letter::Call {
@@ -249,18 +268,19 @@ impl<N: Network> Rail for MailboxRail<N> {
     }
 
     unsafe fn poll(&self, events: &mut Vec<Event>) -> Result<bool> {
-        let mut failure = None;
-        let is_drained = self
-            .0
-            .network
-            .poll(|id, outcome| match Event::done(id, outcome) {
-                Event::Done(MAILBOX, slot, outcome) => match self.0.complete(slot, outcome) {
-                    Ok(letter) => events.extend(letter.and_then(|letter| self.event_of(&letter))),
-                    Err(error) => failure = Some(error),
-                },
-                event => events.push(event),
-            })?;
-        failure.map_or(Ok(is_drained), Err)
+        let mut hang_ups = Vec::new();
+        let is_drained = self.poll_once(events, &mut hang_ups)?;
+        if hang_ups.is_empty() {
+            return Ok(is_drained);
+        }
+        // What a peer said on its channel before it hung up comes first.
+        for _ in 0..DEPTH {
+            if self.poll_once(events, &mut hang_ups)? {
+                break;
+            }
+        }
+        events.append(&mut hang_ups);
+        Ok(false)
     }
 
     fn prepare_to_sleep(&self, hears_all: bool, fds: &mut Vec<RawFd>) -> Result<Duration> {
@@ -330,7 +350,7 @@ impl<N: Network> Channel for MailedChannel<N> {
     }
 
     fn queue(&self) -> &dyn Queue {
-        &self.end
+        N::queue(&self.end)
     }
 }
 

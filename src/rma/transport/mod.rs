@@ -5,6 +5,7 @@ mod connected;
 mod fabric;
 mod interface;
 mod mailbox;
+mod shared_memory;
 mod unconnected;
 mod verbs;
 

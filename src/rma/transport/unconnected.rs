@@ -1,17 +1,20 @@
 //! libfabric's reliable datagram endpoints, as `efa`, `cxi`, `shm` and `ofi_rxm` have them.
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::fabric::{FabricQueue, Scope};
+use super::interface::Queue;
 use super::mailbox::Network;
+use super::shared_memory;
 use crate::Result;
 use crate::nic::fabric::FabricNic;
-use crate::rma::errors::garbled;
+use crate::rma::errors::{garbled, peer_has_ended};
 use crate::rma::queue::{Local, Work};
-use crate::sys::fabric::{Completions, Endpoint};
+use crate::sys::fabric::{Completions, Endpoint, Info};
 use crate::sys::sync::lock;
 use crate::wire::{Reader, Writer};
 
@@ -19,54 +22,97 @@ use crate::wire::{Reader, Writer};
 /// and while it has none.
 const POLL_INTERVALS: [Duration; 2] = [Duration::from_micros(100), Duration::from_millis(10)];
 
+/// The completion queues of a rail's live endpoints.
+type Polled = Arc<Mutex<Vec<Arc<Completions>>>>;
+
+/// An endpoint that is polled for as long as it lives.
+pub(super) struct End {
+    queue: ManuallyDrop<FabricQueue>,
+    polled: Polled,
+    /// On `shm`: whether it may know of a peer whose region had gone.
+    knows_of_the_dead: Option<bool>,
+}
+
+impl End {
+    fn open(nic: &FabricNic, info: &Info, peers: usize, polled: &Polled) -> Result<Self> {
+        let endpoint = Endpoint::unconnected(nic.domain(), info, peers)?;
+        lock(polled).push(Arc::clone(endpoint.completions()));
+        Ok(Self {
+            queue: ManuallyDrop::new(FabricQueue::new(endpoint, info)),
+            polled: Arc::clone(polled),
+            knows_of_the_dead: nic.provider().uses_shared_memory().then_some(false),
+        })
+    }
+
+    fn route_to(&self, address: &[u8]) -> Result<u64> {
+        let route = self.queue.endpoint.route_to(address)?;
+        match self.knows_of_the_dead.is_some() && !shared_memory::has_region(address) {
+            true => Err(peer_has_ended()),
+            false => Ok(route),
+        }
+    }
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let FabricQueue { endpoint, .. } = unsafe { ManuallyDrop::take(&mut self.queue) };
+        lock(&self.polled).retain(|queue| !Arc::ptr_eq(queue, endpoint.completions()));
+        if self
+            .knows_of_the_dead
+            .is_some_and(|knows| knows || shared_memory::may_have_peers_in_this_process())
+        {
+            shared_memory::leak(endpoint);
+        }
+    }
+}
+
 pub(super) struct Unconnected {
-    mailbox: Endpoint,
+    mailbox: End,
     /// By address. None is removed, since some providers then lose track of that peer for good.
     routes: Mutex<HashMap<Vec<u8>, u64>>,
     scope: Scope,
-    completions: Arc<Completions>,
     nic: Arc<FabricNic>,
 }
 
 impl Unconnected {
     pub(super) fn new(nic: Arc<FabricNic>) -> Result<Self> {
-        let (completions, info) = (Completions::new(nic.domain())?, nic.domain().info());
-        let mailbox = match nic.place() {
-            Some(place) => {
-                Endpoint::unconnected(&completions, &info.between(Some(place), None)?, 0)
-            }
-            None => Endpoint::unconnected(&completions, info, 0),
-        };
+        let info = nic.domain().info();
+        let of_regions = nic
+            .region_endpoint()
+            .map(|endpoint| Arc::clone(endpoint.completions()));
+        let polled = Arc::new(Mutex::new(Vec::from_iter(of_regions)));
+        let placed = nic
+            .place()
+            .map(|place| info.between(Some(place), None))
+            .transpose()?;
+        let mut mailbox = End::open(&nic, placed.as_ref().unwrap_or(info), 0, &polled)?;
+        // Anyone may write to it, and be gone before the letter is read.
+        if let Some(knows) = &mut mailbox.knows_of_the_dead {
+            *knows = true;
+            shared_memory::count_mailbox();
+        }
         let scope = match info.source() {
             Some(own) if own.ip().is_loopback() => Scope::Loopback,
             _ if nic.provider().uses_shared_memory() => Scope::Machine,
             _ => Scope::Anywhere,
         };
         Ok(Self {
-            mailbox: mailbox?,
+            mailbox,
             routes: Mutex::default(),
             scope,
-            completions,
             nic,
         })
-    }
-
-    fn queues(&self) -> impl Iterator<Item = &Arc<Completions>> {
-        let of_regions = self
-            .nic
-            .region_endpoint()
-            .map(|(_, completions)| completions);
-        [&self.completions].into_iter().chain(of_regions)
     }
 }
 
 impl Network for Unconnected {
     type Route = u64;
-    type End = FabricQueue;
+    type End = End;
     const HEADER: usize = 0;
 
     fn address(&self) -> Result<Vec<u8>> {
-        Ok(self.scope.wrap(&self.mailbox.address()?))
+        Ok(self.scope.wrap(&self.mailbox.queue.endpoint.address()?))
     }
 
     fn route_to(&self, mailbox: &[u8]) -> Result<u64> {
@@ -81,45 +127,49 @@ impl Network for Unconnected {
 
     unsafe fn send(&self, &route: &u64, work: Work) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.mailbox.post(&work, route) }
+        unsafe { self.mailbox.queue.endpoint.post(&work, route) }
     }
 
     unsafe fn post_receive(&self, id: u64, local: Local) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.mailbox.post_receive(id, local) }
+        unsafe { self.mailbox.queue.post_receive(id, local) }
     }
 
-    fn open(&self) -> Result<(FabricQueue, Vec<u8>)> {
-        let info = self.nic.domain().info();
-        let endpoint = Endpoint::unconnected(&self.completions, info, 4)?;
+    fn open(&self) -> Result<(End, Vec<u8>)> {
+        let end = End::open(&self.nic, self.nic.domain().info(), 4, &self.mailbox.polled)?;
         let mut address = Writer::default();
-        address.prefixed(&endpoint.address()?);
-        if let Some((of_regions, _)) = self.nic.region_endpoint() {
+        address.prefixed(&end.queue.endpoint.address()?);
+        if let Some(of_regions) = self.nic.region_endpoint() {
             address.raw(&of_regions.address()?);
         }
-        Ok((FabricQueue::new(endpoint, info), address.finish()))
+        Ok((end, address.finish()))
     }
 
-    fn join(end: &mut FabricQueue, other: &[u8]) -> Result<()> {
+    fn join(end: &mut End, other: &[u8]) -> Result<()> {
         let mut other = Reader::new(other, garbled);
-        end.routes = [end.endpoint.route_to(other.prefixed()?)?; 2];
+        let route = end.route_to(other.prefixed()?);
+        end.knows_of_the_dead = end.knows_of_the_dead.map(|_| route.is_err());
+        end.queue.routes = [route?; 2];
         if let of_regions @ [_, ..] = other.rest() {
-            end.routes[1] = end.endpoint.route_to(of_regions)?;
+            end.queue.routes[1] = end.route_to(of_regions)?;
         }
         Ok(())
     }
 
+    fn queue(end: &End) -> &dyn Queue {
+        &*end.queue
+    }
+
     fn poll(&self, mut take: impl FnMut(u64, Result<usize>)) -> Result<bool> {
-        (self.queues()).try_fold(true, |is_drained, queue| {
-            Ok(queue.poll(&mut take)? && is_drained)
-        })
+        let poll = |is_drained, queue: &Arc<Completions>| Ok(queue.poll(&mut take)? && is_drained);
+        lock(&self.mailbox.polled).iter().try_fold(true, poll)
     }
 
     fn prepare_to_sleep(&self, _: bool, fds: &mut Vec<RawFd>) -> Result<Duration> {
-        // Each endpoint holds the queue, and so does this.
-        let has_connections = Arc::strong_count(&self.completions) > 2;
-        let longest = self.queues().map(|queue| match queue.fd() {
-            None => POLL_INTERVALS[usize::from(!has_connections)],
+        let polled = lock(&self.mailbox.polled);
+        let is_idle = polled.len() == 1 + usize::from(self.nic.region_endpoint().is_some());
+        let longest = polled.iter().map(|queue| match queue.fd() {
+            None => POLL_INTERVALS[usize::from(is_idle)],
             Some(_) if !queue.may_sleep() => Duration::ZERO,
             Some(fd) => {
                 fds.push(fd);

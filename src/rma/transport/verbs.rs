@@ -130,6 +130,10 @@ impl Network for Verbs {
         end.connect(&Address::from_bytes(other)?)
     }
 
+    fn queue(end: &RcQueue) -> &dyn Queue {
+        end
+    }
+
     fn poll(&self, mut take: impl FnMut(u64, Result<usize>)) -> Result<bool> {
         let (mut room, mut is_drained) = ([Completion::default(); 32], true);
         for Group { queue, .. } in lock(&self.groups).iter() {

@@ -4,15 +4,12 @@ use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::domain::FabricDomain;
 use super::ffi::*;
 use super::object::{Fid, check, failure, operation};
 use crate::Result;
-use crate::sys::sync::lock;
-
-const DEPTH: usize = 8192;
 
 /// A provider may use `room` while the request is out.
 #[derive(Default)]
@@ -22,65 +19,29 @@ struct Context {
     id: u64,
 }
 
-/// One for each value of the low byte of an id.
-#[derive(Default)]
-struct Table(Box<[UnsafeCell<Context>]>);
+/// One for each value of the low byte of an id. Where the provider needs none, an id stands for its own.
+struct Contexts(Box<[UnsafeCell<Context>]>);
 
 // SAFETY: each context belongs to one request at a time.
-unsafe impl Send for Table {}
+unsafe impl Send for Contexts {}
 // SAFETY: as above.
-unsafe impl Sync for Table {}
+unsafe impl Sync for Contexts {}
 
-/// One endpoint's contexts. Where the provider needs none, an id stands for its own.
-pub(super) struct Contexts {
-    table: Table,
-    queue: Arc<Completions>,
-}
-
-impl Contexts {
-    pub(super) fn new(queue: &Arc<Completions>) -> Self {
-        let count = if queue.needs_contexts { 256 } else { 0 };
-        Self {
-            table: Table((0..count).map(|_| UnsafeCell::default()).collect()),
-            queue: Arc::clone(queue),
-        }
-    }
-
-    /// # Safety
-    /// No request of the endpoint is out whose id has the same low byte.
-    pub(super) unsafe fn of(&self, id: u64) -> *mut c_void {
-        let Some(context) = self.table.0.get(usize::from(id as u8)) else {
-            return ptr::without_provenance_mut(id as usize);
-        };
-        // SAFETY: the caller's promise.
-        unsafe { (*context.get()).id = id };
-        context.get().cast()
-    }
-}
-
-impl Drop for Contexts {
-    fn drop(&mut self) {
-        if self.queue.needs_contexts && !self.queue.cq.is_inherited() {
-            lock(&self.queue.orphans).push(std::mem::take(&mut self.table));
-        }
-    }
-}
-
+/// Connected endpoints may share one. Each other endpoint has its own.
 pub(crate) struct Completions {
     pub(super) cq: Fid<fid_cq>,
     fd: Option<RawFd>,
-    needs_contexts: bool,
-    /// The contexts of closed endpoints, which completions in the queue may still point at.
-    orphans: Mutex<Vec<Table>>,
+    contexts: Contexts,
     pub(super) domain: Arc<FabricDomain>,
 }
 
 impl Completions {
     pub(crate) fn new(domain: &Arc<FabricDomain>) -> Result<Arc<Self>> {
-        let parent = domain.domain.as_ptr();
+        let (parent, info) = (domain.domain.as_ptr(), domain.info());
+        let needs_contexts = info.get().mode & (FI_CONTEXT | FI_CONTEXT2) != 0;
         let open = |wait_obj| {
             let mut attr = fi_cq_attr {
-                size: DEPTH,
+                size: if info.is_connected() { 8192 } else { 256 },
                 format: FI_CQ_FORMAT_MSG,
                 wait_obj,
                 ..Default::default()
@@ -102,10 +63,25 @@ impl Completions {
         Ok(Arc::new(Self {
             cq,
             fd,
-            needs_contexts: domain.info().get().mode & (FI_CONTEXT | FI_CONTEXT2) != 0,
-            orphans: Mutex::default(),
+            contexts: Contexts(
+                (0..=u8::MAX)
+                    .filter(|_| needs_contexts)
+                    .map(|_| UnsafeCell::default())
+                    .collect(),
+            ),
             domain: Arc::clone(domain),
         }))
+    }
+
+    /// # Safety
+    /// No request is out whose id has the same low byte, if the queue is an unconnected endpoint's.
+    pub(super) unsafe fn context_of(&self, id: u64) -> *mut c_void {
+        let Some(context) = self.contexts.0.get(usize::from(id as u8)) else {
+            return ptr::without_provenance_mut(id as usize);
+        };
+        // SAFETY: the caller's promise.
+        unsafe { (*context.get()).id = id };
+        context.get().cast()
     }
 
     /// `None` if the provider can only be polled.
@@ -125,21 +101,17 @@ impl Completions {
         #[repr(C)]
         struct WithRoom(fi_cq_err_entry, [u64; 4]);
         const BATCH: usize = 64;
-        let orphans = self.needs_contexts.then(|| lock(&self.orphans).len());
         let (cq, mut room) = (self.cq.as_ptr(), [fi_cq_msg_entry::default(); BATCH]);
-        let mut take = |context: *mut c_void, outcome| match self.needs_contexts {
+        let mut take = |context: *mut c_void, outcome| match !self.contexts.0.is_empty() {
             // An error that a peer has caused belongs to no request.
             _ if context.is_null() => {}
-            // SAFETY: a table is kept until the queue has been empty since its endpoint was closed.
+            // SAFETY: it is one of this queue's.
             true => take(unsafe { (*context.cast::<Context>()).id }, outcome),
             false => take(context.addr() as u64, outcome),
         };
         // SAFETY: the queue is live, and its format is that of `room`.
         match unsafe { operation!((*cq).ops, read(cq, room.as_mut_ptr().cast(), BATCH)) } {
-            empty if empty == -libc::EAGAIN as isize => {
-                orphans.inspect(|&count| drop(lock(&self.orphans).drain(..count)));
-                return Ok(true);
-            }
+            empty if empty == -libc::EAGAIN as isize => return Ok(true),
             failed if failed == -(FI_EAVAIL as isize) => {
                 let mut entry = WithRoom::default();
                 // SAFETY: as above.

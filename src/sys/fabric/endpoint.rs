@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use super::completions::{Completions, Contexts};
-use super::domain::Mr;
+use super::completions::Completions;
+use super::domain::{FabricDomain, Mr};
 use super::events::Events;
 use super::ffi::*;
 use super::info::Info;
@@ -24,7 +24,7 @@ enum Peers {
 pub(crate) struct Endpoint {
     ep: Fid<fid_ep>,
     peers: Peers,
-    contexts: Contexts,
+    completions: Arc<Completions>,
 }
 
 impl Endpoint {
@@ -43,13 +43,14 @@ impl Endpoint {
         endpoint.ep.enable().map(|()| endpoint)
     }
 
-    /// A reliable datagram endpoint, for about this many peers.
+    /// A reliable datagram endpoint, for about this many peers. It has a completion queue of its own,
+    /// since `ofi_rxm` leaves a shared one pointing at an endpoint that has been closed.
     pub(crate) fn unconnected(
-        completions: &Arc<Completions>,
+        domain: &Arc<FabricDomain>,
         info: &Info,
         peers: usize,
     ) -> Result<Self> {
-        let domain = completions.domain.domain.as_ptr();
+        let (completions, domain) = (&Completions::new(domain)?, domain.domain.as_ptr());
         let mut attr = fi_av_attr {
             type_: info.domain().av_type,
             count: peers,
@@ -79,7 +80,7 @@ impl Endpoint {
     ) -> Result<Self> {
         let domain = completions.domain.domain.as_ptr();
         let context = ptr::without_provenance_mut(number as usize);
-        // SAFETY: the contexts keep the queue and its domain, and are dropped after the endpoint.
+        // SAFETY: the queue keeps its domain, and its field is dropped after the endpoint's.
         unsafe {
             let ep = Fid::<fid_ep>::open("open an endpoint", |out| {
                 operation!((*domain).ops, endpoint(domain, info.as_ptr(), out, context))
@@ -88,9 +89,14 @@ impl Endpoint {
             Ok(Self {
                 ep,
                 peers,
-                contexts: Contexts::new(completions),
+                completions: Arc::clone(completions),
             })
         }
+    }
+
+    /// That of an unconnected endpoint is not used once the endpoint has been dropped.
+    pub(crate) fn completions(&self) -> &Arc<Completions> {
+        &self.completions
     }
 
     pub(crate) fn address(&self) -> Result<Vec<u8>> {
@@ -152,7 +158,7 @@ impl Endpoint {
         let (ep, (start, len, mut key)) = (self.ep.as_ptr(), parts(work.local));
         // SAFETY: the caller's promise.
         posted(unsafe {
-            let context = self.contexts.of(work.id);
+            let context = self.completions.context_of(work.id);
             match work.operation {
                 Operation::Send => operation!((*ep).msg, send(ep, start, len, key, peer, context)),
                 Operation::Read(far) => {
@@ -197,7 +203,14 @@ impl Endpoint {
         let result = unsafe {
             operation!(
                 (*ep).msg,
-                recv(ep, start, len, key, ANY_PEER, self.contexts.of(id))
+                recv(
+                    ep,
+                    start,
+                    len,
+                    key,
+                    ANY_PEER,
+                    self.completions.context_of(id)
+                )
             )
         };
         check(result, "post a receive").map(drop)

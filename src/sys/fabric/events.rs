@@ -71,9 +71,10 @@ impl Events {
         struct WithData(fi_eq_cm_entry, [u8; LONGEST_DATA]);
         let (eq, mut kind) = (self.eq.as_ptr(), 0);
         let mut entry = WithData(fi_eq_cm_entry::default(), [0; LONGEST_DATA]);
-        // SAFETY: closing an endpoint takes its events out of the queue, so one that is named is live.
-        let number =
-            |endpoint: fid_t| unsafe { endpoint.as_ref() }.map_or(0, |fid| fid.context.addr());
+        let number = |endpoint: fid_t| {
+            // SAFETY: closing an endpoint takes its events out of the queue, so one that is named is live.
+            unsafe { endpoint.as_ref() }.map_or(0, |fid| fid.context.addr())
+        };
         let (room, len) = ((&raw mut entry).cast(), size_of::<WithData>());
         // SAFETY: the queue is live, and is told how much room there is.
         let len = match unsafe { operation!((*eq).ops, read(eq, &mut kind, room, len, 0)) } {

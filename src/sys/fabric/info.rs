@@ -69,7 +69,11 @@ impl Info {
             let hints = Self::duplicate(ptr::null())?;
             let info = &mut *hints.as_ptr();
             info.caps = u64::from(FI_MSG | FI_RMA) | hmem;
-            info.mode = FI_CONTEXT | FI_CONTEXT2;
+            info.mode = if kind == FI_EP_RDM {
+                FI_CONTEXT | FI_CONTEXT2
+            } else {
+                0
+            };
             (*info.ep_attr).type_ = kind;
             ((*info.tx_attr).msg_order, (*info.rx_attr).msg_order) = (order, order);
             (*info.fabric_attr).prov_name = libc::strdup(name.as_ptr());
@@ -188,15 +192,14 @@ impl Info {
                 libc::free(*field);
                 (*field, *len) = (ptr::null_mut(), 0);
                 let Some(address) = address else { continue };
-                let raw = SockaddrStorage::from(address);
-                let room = NonNull::new(libc::malloc(raw.len() as usize));
-                *field = room.ok_or_else(Error::out_of_memory)?.as_ptr();
-                *len = raw.len() as usize;
-                field.copy_from(raw.as_ptr().cast(), *len);
-                info.addr_format = match address {
-                    SocketAddr::V4(_) => FI_SOCKADDR_IN,
-                    SocketAddr::V6(_) => FI_SOCKADDR_IN6,
+                (info.addr_format, *len) = match address {
+                    SocketAddr::V4(_) => (FI_SOCKADDR_IN, size_of::<libc::sockaddr_in>()),
+                    SocketAddr::V6(_) => (FI_SOCKADDR_IN6, size_of::<libc::sockaddr_in6>()),
                 };
+                *field = NonNull::new(libc::malloc(*len))
+                    .ok_or_else(Error::out_of_memory)?
+                    .as_ptr();
+                field.copy_from(SockaddrStorage::from(address).as_ptr().cast(), *len);
             }
             Ok(copy)
         }

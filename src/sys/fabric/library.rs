@@ -16,10 +16,21 @@ const OLDEST_API: u32 = 1 << 16 | 11;
 /// That of the bindings.
 const NEWEST_API: u32 = 1 << 16 | 17;
 
-/// libfabric reads these once, at its first call, and has no other way to be told. The first turns
-/// its registration cache off. Without the second, `shm` lets a peer that was given up for dead
-/// write this process's memory.
-const VARIABLES: [(&str, &str); 2] = [("FI_MR_CACHE_MAX_COUNT", "0"), ("FI_SHM_DISABLE_CMA", "1")];
+/// What a provider must be told. libfabric reads these once, at its first call, and has no other way.
+fn variables(provider: &Provider) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let all = [
+        // Its own registration cache, which also patches the process.
+        (!provider.is_software(), "FI_MR_CACHE_MAX_COUNT", "0"),
+        // Otherwise a peer that was given up for dead could still write this process's memory.
+        (provider.uses_shared_memory(), "FI_SHM_DISABLE_CMA", "1"),
+        // Otherwise each endpoint's completion queue has room for thousands of peers.
+        (provider.is_layered(), "FI_UNIVERSE_SIZE", "64"),
+    ];
+    let needed = all
+        .into_iter()
+        .filter(|&(is_needed, name, _)| is_needed && env::var_os(name).is_none());
+    needed.map(|(_, name, value)| (name, value))
+}
 
 type GetInfo = unsafe extern "C" fn(
     u32,
@@ -90,14 +101,11 @@ impl Libfabric {
         }
     }
 
-    /// Makes the first call, with [`VARIABLES`] set for as long as it takes.
+    /// Makes the first call, with [`variables`] set for as long as it takes.
     fn initialise(&self, provider: &Provider) {
         /// `FI_PROV_ATTR_ONLY`: it lists the providers, and opens no device.
         const NAMES_ONLY: u64 = 1 << 54;
-        let is_needed = |name| !provider.uses_sockets() && env::var_os(name).is_none();
-        let unset: Vec<_> = (VARIABLES.into_iter())
-            .filter(|&(name, _)| is_needed(name))
-            .collect();
+        let unset: Vec<_> = variables(provider).collect();
         let mut list = ptr::null_mut();
         // SAFETY: the list is ours to free. Several providers call `setenv` as they start, so a
         // program whose other threads read the environment meanwhile is at risk already.
