@@ -33,9 +33,6 @@ restore
 # These need libraries that the arm64 guest does not have.
 [ -z "$CARGO_BUILD_TARGET" ] || set -- --skip jemalloc --skip mimalloc --skip ucx
 has_uffd_watch || set -- --skip userfaultfd --skip a_child_can_use
-if [ "$VM_KERNEL" = 5.10 ]; then
-	echo "the allocators' programs: skipped: their NIC is an io_uring, which needs Linux 5.19"
-	set -- "$@" --skip programs::under_ --skip programs::beside_ucx
-fi
+has_io_uring || set -- "$@" --skip programs::under_ --skip programs::beside_ucx
 cargo_test changes --include-ignored --nocapture --test-threads 1 "$@" \
 	--skip table:: --skip hooks --skip _sanitizer --skip valgrind --skip hooked --skip notice_a_stale --skip number_of_ranges

@@ -20,9 +20,9 @@ rmmod rdma_ucm
 bare=$installed/bare
 report=$(chroot "$bare" /pinfold doctor)
 [[ $report == *"cannot load libibverbs"*"watch        none"* ]] || fail "the doctor said: $report"
+has_io_uring || exit 0
 report=$(PINFOLD_STATS=1 chroot "$bare" /example-c 2>&1)
 [[ $report == *"watch=none hits=0 misses=100 "*"could not use the uffd watch"* ]] || fail "the summary was: $report"
-has_uffd_watch || exit 0
 mount -t proc proc "$bare/proc"
 [ "$(chroot "$bare" /example-c)" = "99 hits, 1 misses" ] || fail "the example did not hit"
 umount "$bare/proc"

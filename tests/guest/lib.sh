@@ -12,6 +12,7 @@
 #   pages_on_demand                whether this kernel's Soft-RoCE can
 #   has_uffd_watch                 whether this kernel is new enough; if not, it says "skipped"
 #   has_windows                    whether its Soft-RoCE has memory windows; likewise
+#   has_io_uring                   whether an io_uring can serve as a NIC; likewise
 #   fail MESSAGE
 set -euo pipefail
 # shellcheck source=tools/lib/guest.sh
@@ -53,6 +54,12 @@ has_uffd_watch() {
 has_windows() {
 	[ "$VM_KERNEL" = 5.10 ] || return 0
 	echo "with memory windows: skipped: this kernel's Soft-RoCE has none"
+	return 1
+}
+
+has_io_uring() {
+	[ "$VM_KERNEL" = 5.10 ] || return 0
+	echo "with an io_uring as the NIC: skipped: that needs Linux 5.19"
 	return 1
 }
 
