@@ -70,7 +70,8 @@ impl Shared {
         let descriptors =
             Descriptors::new(can_watch_files && survey.is_exact()).map_err(|errno| {
                 unavailable(errno, "cannot open a userfaultfd").remedy(
-                    "it needs Linux 5.13 or later, and a seccomp profile that allows userfaultfd",
+                    "it needs Linux 5.19 or later (on arm64 6.10, and ppc64le has none), and a \
+                     seccomp profile that allows userfaultfd",
                 )
             })?;
         let can_scan = try_the_probes(&descriptors, &survey).map_err(|error| {
