@@ -1,0 +1,109 @@
+"""What is in flight in a team."""
+
+import logging
+from collections.abc import Sequence
+
+from . import _native
+from ._errors import Error, inherited
+from ._types import Operation
+from ._waiters import SLICE_SECONDS, Sleepers, Waiters, slices, wake
+
+
+class Flight:
+    """A transfer as its team keeps it, whether or not the program does."""
+
+    def __init__(self, native: _native.Transfer) -> None:
+        self.native = native
+        self.sleepers: Sleepers = set()
+        self.is_outcome_known = False
+
+    def __del__(self) -> None:
+        if not self.is_outcome_known:
+            try:
+                self.native.check()
+            except Error as error:
+                logging.getLogger("pinfold").error("a transfer failed unobserved: %s", error)
+
+
+class Progress:
+    """Keeps transfers until they end, and wakes those who wait."""
+
+    def __init__(self, native: _native.Team) -> None:
+        self._native = native
+        self._flights: dict[int, Flight] = {}
+        self._removed: set[int] = set()
+        self._is_closed = False
+        self.is_inherited = False
+        self.receivers: Sleepers = set()
+        self.waiters = Waiters(native.poll_fd, self._on_event)
+
+    @property
+    def native(self) -> _native.Team:
+        self._check_process()
+        return self._native
+
+    def _check_process(self) -> None:
+        if self.is_inherited:
+            raise inherited("team")
+
+    def start(self, operations: Sequence[Operation]) -> Flight:
+        self.reap()
+        flight = Flight(self.native.start(operations))
+        self._flights[flight.native.id] = flight
+        # Another thread may have reaped its id already.
+        self.wait(flight, 0)
+        return flight
+
+    def wait(self, flight: Flight, seconds: float) -> bool:
+        """Says whether it has ended."""
+        self._check_process()
+        if not flight.native.wait(seconds):
+            return False
+        wake(flight.sleepers)
+        self._flights.pop(flight.native.id, None)
+        return True
+
+    def _finish(self, flight: Flight) -> None:
+        """For one that has ended. Another thread may be in the middle of waiting for it."""
+        while not self.wait(flight, SLICE_SECONDS):
+            pass
+
+    def reap(self) -> None:
+        """Lets go of the transfers that have ended, and of their objects."""
+        while self._flights and not self._is_closed:
+            if (number := self.native.next_ended()) is None:
+                return
+            if flight := self._flights.get(number):
+                self._finish(flight)
+
+    def _on_event(self) -> None:
+        wake(self.receivers)
+        self.reap()
+
+    def drain(self, timeout: float | None) -> None:
+        """Waits for what is in flight now."""
+        flights = list(self._flights.values())
+        for seconds in slices(timeout):
+            while flights and self.wait(flights[-1], seconds):
+                flights.pop()
+                seconds = 0
+            if not flights:
+                return
+
+    def remove_peer(self, rank: int) -> None:
+        if not (self._is_closed or self.is_inherited or rank in self._removed):
+            self._removed.add(rank)
+            self.native.remove_peer(rank)
+            self.reap()
+
+    def disown(self) -> None:
+        """In a forked child: the transfers are the parent's, and its threads may hold their locks."""
+        self.is_inherited = True
+        for flight in self._flights.values():
+            flight.is_outcome_known = True
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.native.close()
+        wake(self.receivers)
+        self.drain(None)

@@ -1,0 +1,36 @@
+//! `pinfold._native`: what the Python package cannot do in Python.
+//!
+//! Two rules keep it safe. Whatever gives a NIC some memory is a field declared before that
+//! [`memory::Memory`], and so ends first. And pinfold's own threads never touch the interpreter.
+
+mod calls;
+mod dlpack;
+mod domain;
+mod lease;
+mod logs;
+mod memory;
+mod region;
+mod shared;
+mod slot;
+mod team;
+
+// The GIL is what keeps `fork` from copying one of this crate's locks while it is held.
+#[pyo3::pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        domain::Domain,
+        lease::Lease,
+        logs::{deliver_logs, start_logs},
+        region::Region,
+        slot::Slot,
+        team::{Remote, Team, Transfer},
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))
+    }
+}

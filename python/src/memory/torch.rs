@@ -1,0 +1,131 @@
+//! PyTorch's tensors. Their `__dlpack__` takes microseconds, refuses parameters, and does not keep
+//! a storage that `set_` replaces.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyString, PyType};
+
+use super::holders;
+use super::imported::imported_class;
+use super::span::{Span, foreign_device, not_shared, refusal, strided};
+
+pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> bool {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let py = object.py();
+    if CLASS.get(py).is_none()
+        && let Some(class) = imported_class(intern!(py, "torch"), "Tensor")
+    {
+        let _ = CLASS.set(py, class.unbind());
+    }
+    let is_subclass = |class: &Py<PyType>| object.get_type().is_subclass(class.bind(py));
+    CLASS
+        .get(py)
+        .is_some_and(|class| is_subclass(class).unwrap_or(false))
+}
+
+fn call<'py>(on: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
+    on.call_method0(method)
+        .map_err(|reason| not_shared(on, reason))
+}
+
+/// The address of a tensor or of a storage.
+pub(super) fn addr(object: &Bound<'_, PyAny>) -> PyResult<usize> {
+    call(object, intern!(object.py(), "data_ptr"))?.extract()
+}
+
+pub(super) fn span(tensor: &Bound<'_, PyAny>) -> PyResult<Span> {
+    let py = tensor.py();
+    let is_host = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
+    if !is_host {
+        let device: String = tensor.getattr("device")?.getattr("type")?.extract()?;
+        // ROCm's devices are called cuda too.
+        if !matches!(&*device, "cuda" | "xpu") {
+            return Err(foreign_device(tensor, &format!("the device {device:?}")));
+        }
+    }
+    let addr = addr(tensor)?;
+    if !call(tensor, intern!(py, "is_contiguous"))?.is_truthy()? {
+        return Err(strided(tensor));
+    }
+    if call(tensor, intern!(py, "is_conj"))?.is_truthy()? {
+        let why = "is a lazy conjugate, whose bytes are not its values";
+        return Err(refusal(tensor, libc::EINVAL, why, "call resolve_conj()"));
+    }
+    let span = Span {
+        addr,
+        len: tensor.getattr(intern!(py, "nbytes"))?.extract()?,
+        is_host,
+        is_read_only: false,
+    };
+    span.checked(tensor)
+}
+
+/// A tensor's storage, which refuses to move as far as PyTorch allows: see `pinfold/_torch.py`.
+pub(super) struct HeldStorage {
+    storage: Py<PyAny>,
+    addr: usize,
+}
+
+impl HeldStorage {
+    pub(super) fn new(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let py = tensor.py();
+        let storage = call(tensor, intern!(py, "untyped_storage"))?;
+        let held = Self {
+            addr: addr(&storage)?,
+            storage: storage.clone().unbind(),
+        };
+        if holders::add(held.key()) {
+            static HOLD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            HOLD.import(py, "pinfold._torch", "hold")?
+                .call1((storage,))?;
+        }
+        Ok(held)
+    }
+
+    fn key(&self) -> holders::Key {
+        (self.storage.as_ptr().addr(), self.addr)
+    }
+
+    /// A tensor keeps its shape when its storage shrinks.
+    pub(super) fn check_holds(&self, tensor: &Bound<'_, PyAny>, span: Span) -> PyResult<()> {
+        let py = tensor.py();
+        let len: usize = call(self.storage.bind(py), intern!(py, "nbytes"))?.extract()?;
+        if span.len == 0 || (self.addr <= span.addr && span.addr + span.len <= self.addr + len) {
+            return Ok(());
+        }
+        let why = format!(
+            "has {} bytes, and reaches past its storage of {len}",
+            span.len
+        );
+        Err(refusal(
+            tensor,
+            libc::EFAULT,
+            &why,
+            "resize the storage first",
+        ))
+    }
+
+    pub(super) fn is_in_place(&self, py: Python<'_>) -> bool {
+        addr(self.storage.bind(py)).is_ok_and(|now| now == self.addr)
+    }
+}
+
+impl Drop for HeldStorage {
+    fn drop(&mut self) {
+        if !holders::remove(self.key()) {
+            return;
+        }
+        // No Python code runs here, so no other thread can become a holder half way.
+        Python::attach(|py| {
+            // An exception may be on its way up, past the object that is being freed.
+            let pending = PyErr::take(py);
+            for method in ["resize_", "_share_fd_cpu_", "_share_filename_cpu_"] {
+                let _ = self.storage.bind(py).delattr(method);
+            }
+            if let Some(pending) = pending {
+                pending.restore(py);
+            }
+        });
+    }
+}
