@@ -7,10 +7,21 @@ from typing import Any
 
 class _Versioned(ctypes.Structure):
     _fields_ = [
-        *[("major", c_uint32), ("minor", c_uint32), ("context", c_void_p), ("deleter", c_void_p)],
-        *[("flags", c_uint64), ("data", c_void_p), ("device_type", c_int32), ("device", c_int32)],
-        *[("ndim", c_int32), ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16)],
-        *[("shape", ctypes.POINTER(c_int64)), ("strides", c_void_p), ("byte_offset", c_uint64)],
+        ("major", c_uint32),
+        ("minor", c_uint32),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", c_void_p),
+        ("byte_offset", c_uint64),
     ]
 
 

@@ -10,6 +10,7 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +24,20 @@ def noise(nbytes: int, seed: int = 0) -> NDArray[np.uint8]:
     return np.frombuffer(random.Random(seed).randbytes(nbytes), np.uint8).copy()
 
 
+def replace_data(array: Any) -> None:
+    """What unpickling does, and what would free the old data."""
+    array.__setstate__(np.ones(3).__reduce__()[2])
+
+
 def run(code: str, *arguments: str, **variables: str) -> str:
     """Runs a program that must exit with 0 and write nothing to standard error."""
     command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code), *arguments]
-    options = {"cwd": TESTS, "env": os.environ | variables, "timeout": HANG_SECONDS}
-    ended = subprocess.run(command, capture_output=True, text=True, **options)  # type: ignore[call-overload]
+    environment = os.environ | variables
+    ended = subprocess.run(
+        command, capture_output=True, text=True, env=environment, timeout=HANG_SECONDS
+    )
     assert (ended.returncode, ended.stderr) == (0, "")
-    return str(ended.stdout)
+    return ended.stdout
 
 
 class Target:

@@ -143,7 +143,7 @@ def test_a_slot_is_registered_and_outlives_its_close_for_its_views(
 
     with domain.allocate(4096) as slot:
         assert (slot.nbytes, slot.space) == (4096, "host")
-        views = [np.frombuffer(slot, np.uint8), np.from_dlpack(slot)]
+        views = [np.asarray(slot), np.from_dlpack(slot)]
         unconsumed = slot.__dlpack__()
         registrations = domain.stats()["registrations"]
         with domain.acquire(slot, Access.LOCAL_WRITE) as lease:

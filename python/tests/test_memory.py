@@ -16,7 +16,7 @@ import pinfold
 import pytest
 from pinfold import Access, Domain
 from ring import Ring
-from support import noise
+from support import noise, replace_data
 
 
 class Named(ctypes.Structure):
@@ -123,9 +123,7 @@ def test_setstate_frees_nothing_and_is_noticed(domain: Domain, replaced: str) ->
     # So large that freeing it unmaps it.
     view = np.full(40 << 20, 7, np.uint8)[:4096]
     lease = domain.acquire(view)
-    victim: Any = view.base if replaced == "owner" else view
-    victim.__setstate__(np.ones(3).__reduce__()[2])
-    del victim
+    replace_data(view.base if replaced == "owner" else view)
     assert ctypes.string_at(lease.address, 4096) == b"\7" * 4096
     with pytest.raises(pinfold.StaleError, match="other memory") as raised:
         lease.close()

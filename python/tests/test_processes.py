@@ -42,7 +42,8 @@ def test_what_a_child_inherits_is_refused_and_may_be_closed(team: Team, target: 
 
     def in_child() -> None:
         calls: list[Callable[[], object]] = [transfer.wait, team.receive, team.export]
-        for call in *calls, lambda: team.put(data, remote), lambda: team.domain.acquire(data):
+        calls += [lambda: team.put(data, remote), lambda: team.domain.acquire(data)]
+        for call in calls:
             with pytest.raises(pinfold.ForkedError, match="in the child"):
                 call()
         for each in region, segment, peer, team, team.domain:

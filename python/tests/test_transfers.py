@@ -13,7 +13,7 @@ import numpy as np
 import pinfold
 import pytest
 from pinfold import Domain, RemoteSegment, Team
-from support import HANG_SECONDS, Target, noise
+from support import HANG_SECONDS, Target, noise, replace_data
 
 
 def reach(team: Team, owner: Team, memory: Any) -> RemoteSegment:
@@ -233,7 +233,7 @@ def test_a_get_into_an_array_that_left_is_noticed(team: Team, target: Target) ->
     sink = np.zeros(1 << 20, np.uint8)
     with target.stopped():
         transfer = team.get(sink, team.add_peer(target.exported).segment())
-        sink.__setstate__(np.ones(3).__reduce__()[2])
+        replace_data(sink)
     with pytest.raises(pinfold.StaleError, match="ndarray"):
         transfer.wait()
 
@@ -242,7 +242,7 @@ def test_a_notice_waits_until_a_segment_that_left_is_closed(team: Team, other: T
     pool = np.zeros(100, np.uint8)
     segment = other.expose(pool)
     remote = team.add_peer(other.export()).segment()
-    pool.__setstate__(np.ones(3).__reduce__()[2])
+    replace_data(pool)
     team.put(b"lost", remote, notice=b"kept").wait()
     for call in other.receive, other.export, segment.close:
         with pytest.raises(pinfold.StaleError):

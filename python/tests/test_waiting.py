@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pinfold
 import pytest
@@ -91,8 +92,7 @@ def test_cancelling_loses_neither_bytes_nor_notices(
 def test_the_loop_sleeps_beside_a_notice_that_nobody_awaits(
     team: Team, other: Team, target: Target, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    wakes, read = [], os.eventfd_read
-    monkeypatch.setattr(os, "eventfd_read", lambda fd: wakes.append(fd) or read(fd))  # type: ignore[func-returns-value]
+    monkeypatch.setattr(os, "eventfd_read", read := Mock(wraps=os.eventfd_read))
     other.notify(other.add_peer(team.export()), b"unread").wait()
 
     async def main() -> None:
@@ -100,7 +100,7 @@ def test_the_loop_sleeps_beside_a_notice_that_nobody_awaits(
             await asyncio.wait_for(team.put(b"x", team.add_peer(target.exported).segment()), 0.2)
 
     asyncio.run(main())
-    assert 0 < len(wakes) < 5
+    assert 0 < read.call_count < 5
 
 
 def test_loops_and_threads_share_a_team(team: Team, other: Team) -> None:
