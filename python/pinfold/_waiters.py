@@ -87,5 +87,5 @@ class Waiters:
 
     def _on_readable(self, reader: int) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.eventfd_read(reader)
+            os.read(reader, 8)
         self._on_event()

@@ -30,7 +30,7 @@ class Ring:
         self._rings = mmap.mmap(self._fd, mmap.PAGESIZE)
         self._sqe = mmap.mmap(self._fd, 64, offset=_SQES)
         self._submitted = 0
-        self._file = os.memfd_create("far side")
+        self._file = _libc.memfd_create(b"far side", 0)
 
     def fileno(self) -> int:
         return self._fd

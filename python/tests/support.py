@@ -31,7 +31,7 @@ def replace_data(array: Any) -> None:
 
 def run(code: str, *arguments: str, **variables: str) -> str:
     """Runs a program that must exit with 0 and write nothing to standard error."""
-    command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code), *arguments]
+    command = [sys.executable, "-P", "-X", "faulthandler", "-c", textwrap.dedent(code), *arguments]
     environment = os.environ | variables
     ended = subprocess.run(
         command, capture_output=True, text=True, env=environment, timeout=HANG_SECONDS

@@ -121,7 +121,7 @@ def test_exit_does_not_wait_for_a_silent_peer_or_for_daemon_threads(target: Targ
 
 
 def test_exit_is_safe_while_a_peer_writes(team: Team) -> None:
-    command = [sys.executable, "-c", "import pinfold as p; t = p.Team(); "]
+    command = [sys.executable, "-P", "-c", "import pinfold as p; t = p.Team(); "]
     command[-1] += "t.expose(bytearray(40 << 20)); print(t.export().hex(), flush=True); t.receive()"
     data = noise(4 << 20)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

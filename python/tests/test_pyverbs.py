@@ -20,21 +20,23 @@ GID_INDEX = 1
 
 
 class Loopback:
-    """A queue pair that is connected to itself."""
+    """Two queue pairs that are connected to each other."""
 
     def __init__(self) -> None:
         self.context = device.Context(name="rxe0")
         self.pd = pd.PD(self.context)
         self.cq = cq.CQ(self.context, 8)
-        self.qp = qp.QP(self.pd, qp.QPInitAttr(enums.IBV_QPT_RC, scq=self.cq, rcq=self.cq))
+        wanted = qp.QPInitAttr(enums.IBV_QPT_RC, scq=self.cq, rcq=self.cq, cap=qp.QPCap())
+        self.qp, self.far = qp.QP(self.pd, wanted), qp.QP(self.pd, wanted)
         route = addr.GlobalRoute(dgid=self.context.query_gid(1, GID_INDEX), sgid_index=GID_INDEX)
-        attributes = qp.QPAttr()
-        attributes.ah_attr = addr.AHAttr(gr=route, is_global=1, port_num=1)
-        attributes.dest_qp_num = self.qp.qp_num
-        attributes.path_mtu = enums.IBV_MTU_1024
-        attributes.qp_access_flags = enums.IBV_ACCESS_REMOTE_WRITE
-        attributes.timeout, attributes.retry_cnt = 20, 7
-        self.qp.to_rts(attributes)
+        for one, other in (self.qp, self.far), (self.far, self.qp):
+            attributes = qp.QPAttr()
+            attributes.ah_attr = addr.AHAttr(gr=route, is_global=1, port_num=1)
+            attributes.dest_qp_num = other.qp_num
+            attributes.path_mtu = enums.IBV_MTU_1024
+            attributes.qp_access_flags = enums.IBV_ACCESS_REMOTE_WRITE
+            attributes.timeout, attributes.retry_cnt = 20, 7
+            one.to_rts(attributes)
 
     def write(self, source: pinfold.Lease, address: int, rkey: int) -> Any:
         """Gives the status of the completion."""

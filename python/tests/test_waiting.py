@@ -92,7 +92,7 @@ def test_cancelling_loses_neither_bytes_nor_notices(
 def test_the_loop_sleeps_beside_a_notice_that_nobody_awaits(
     team: Team, other: Team, target: Target, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(os, "eventfd_read", read := Mock(wraps=os.eventfd_read))
+    monkeypatch.setattr(os, "read", read := Mock(wraps=os.read))
     other.notify(other.add_peer(team.export()), b"unread").wait()
 
     async def main() -> None:
