@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import logging
 import operator
 import os
@@ -95,6 +96,7 @@ class Team(Closing):
         self._segments: set[Segment] = set()
         self._arrived: deque[tuple[int, bytes]] = deque()
         _open_teams.add(self)
+        _drain_when_worker_ends()
 
     @property
     def domain(self) -> Domain:
@@ -239,16 +241,29 @@ class Team(Closing):
         self.close(None if kind is None else 0)
 
 
+def _drain_teams() -> None:
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for team in list(_open_teams):
+        team._progress.drain(deadline - time.monotonic())
+
+
+@functools.cache
+def _drain_when_worker_ends() -> None:
+    """A forked worker of multiprocessing leaves by os._exit, past atexit."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _drain_teams, exitpriority=0)
+
+
 @atexit.register
 def _close_teams() -> None:
-    deadline = time.monotonic() + _EXIT_SECONDS
-    teams = list(_open_teams)
     try:
         # All before any is closed, since they may be each other's peers.
-        for team in teams:
-            team._progress.drain(deadline - time.monotonic())
+        _drain_teams()
     finally:
-        for team in teams:
+        for team in list(_open_teams):
             try:
                 team.close(0)
             except Error as error:
@@ -260,6 +275,7 @@ def _disown_teams() -> None:
     for team in _open_teams:
         team._progress.disown()
     _open_teams.clear()
+    _drain_when_worker_ends.cache_clear()
 
 
 os.register_at_fork(after_in_child=_disown_teams)

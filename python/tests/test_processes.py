@@ -17,8 +17,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 def send_noise(exported: bytes) -> None:
-    with Team() as team:
-        team.put(noise(1 << 18), team.add_peer(exported).segment(), notice=b"from the child")
+    """It leaves the transfer in flight."""
+    team = Team()
+    team.put(noise(1 << 18), team.add_peer(exported).segment(), notice=b"from the child")
 
 
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.guest), "spawn"])
