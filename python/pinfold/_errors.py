@@ -45,7 +45,7 @@ class ForkedError(Error):
 
 
 class PeerError(Error, ConnectionError):
-    """A peer died, was removed, or did not answer in time."""
+    """A peer died, or did not answer in time."""
 
 
 class WaitTimeoutError(Error, TimeoutError):

@@ -26,7 +26,7 @@ class Peer(Closing):
         return RemoteSegment(self, index, self._progress.native.remote(self._rank, index))
 
     def close(self) -> None:
-        """Removes it from the team. Transfers with it end at once, with an error."""
+        """Removes it from the team. Transfers with it end at once, with StaleError."""
         self._progress.remove_peer(self._rank)
 
     def _rank_in(self, progress: Progress) -> int:

@@ -1,12 +1,15 @@
 """What is in flight in a team."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
 from . import _native
-from ._errors import Error, inherited
+from ._errors import Error, StaleError, inherited
 from ._types import Operation
 from ._waiters import SLICE_SECONDS, Sleepers, Waiters, slices, wake
+
+_OWN_RANK = 0
 
 
 class Flight:
@@ -31,7 +34,6 @@ class Progress:
     def __init__(self, native: _native.Team) -> None:
         self._native = native
         self._flights: dict[int, Flight] = {}
-        self._removed: set[int] = set()
         self._is_closed = False
         self.is_inherited = False
         self.receivers: Sleepers = set()
@@ -91,10 +93,11 @@ class Progress:
                 return
 
     def remove_peer(self, rank: int) -> None:
-        if not (self._is_closed or self.is_inherited or rank in self._removed):
-            self._removed.add(rank)
+        if self._is_closed or self.is_inherited or rank == _OWN_RANK:
+            return
+        with contextlib.suppress(StaleError):  # It has been removed or replaced already.
             self.native.remove_peer(rank)
-            self.reap()
+        self.reap()
 
     def disown(self) -> None:
         """In a forked child: the transfers are the parent's, and its threads may hold their locks."""

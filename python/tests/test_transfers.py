@@ -86,7 +86,7 @@ def test_blocks_may_differ_in_length(team: Team, other: Team) -> None:
         ({"local_blocks": [0]}, ValueError, "block_size"),
         ({"local_blocks": [0], "block_size": 0}, ValueError, "block_size"),
         ({"block_size": 10}, ValueError, "no blocks"),
-        ({"notice": bytes(4097)}, ValueError, "4096"),
+        ({"notice": bytes(4097)}, pinfold.LimitError, "4096"),
         ({"notice": 5}, TypeError, "bytes-like"),
         ({"local_blocks": np.zeros(2), "block_size": 1}, TypeError, "integers"),
         ({"local_blocks": np.ones(2, bool), "block_size": 1}, TypeError, "integers"),
@@ -277,7 +277,7 @@ def test_closing_a_peer_ends_its_transfers_and_no_others(
     with target.stopped():
         with team.add_peer(target.exported) as peer:
             transfer = team.put(noise(1000), peer.segment())
-        with pytest.raises(pinfold.PeerError):
+        with pytest.raises(pinfold.StaleError):
             transfer.wait(0)
         peer.close()
     team.put(b"fine", reach(team, other, pool := bytearray(4))).wait()
