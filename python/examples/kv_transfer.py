@@ -42,7 +42,7 @@ def prefill(exported: bytes) -> None:
         for layer in cache:
             team.domain.register(layer)
         decoder = team.add_peer(exported)
-        team.notify(decoder, b"ready").wait()
+        team.notify(decoder, team.export()).wait()
         for _ in range(REQUESTS):
             request, theirs = json.loads(receive(team))
             ours = numbers.permutation(BLOCKS)[: len(theirs)]
@@ -58,17 +58,16 @@ def decode() -> None:
     with pinfold.Team() as team:
         for layer in cache:
             team.expose(layer)
-        # The exported bytes may travel any way: here, as an argument.
+        # The exported bytes may travel any way: ours as an argument, and theirs in a notice.
         spawn = multiprocessing.get_context("spawn")
         process = spawn.Process(target=prefill, args=(team.export(),), daemon=True)
         process.start()
-        if (ready := team.receive(PATIENCE)) is None:
-            sys.exit("the prefill process has not started")
+        prefiller = team.add_peer(receive(team))
 
         shuffled = np.random.default_rng().permutation(BLOCKS)
         tables = shuffled[: REQUESTS * BLOCKS_PER_REQUEST].reshape(REQUESTS, -1)
         for request, table in enumerate(tables):
-            team.notify(ready.peer, json.dumps([request, table.tolist()]).encode())
+            team.notify(prefiller, json.dumps([request, table.tolist()]).encode())
         for _ in range(REQUESTS):
             request = int(receive(team))
             for index, layer in enumerate(cache):

@@ -75,7 +75,7 @@ class RemoteSegment:
 
 @dataclass(frozen=True)
 class Notice:
-    """Bytes from a peer. All that was in their batch has moved."""
+    """Bytes from a peer. All that was in their batch has moved. To answer, add the peer first."""
 
     peer: Peer
     data: bytes

@@ -137,6 +137,7 @@ def test_a_notice_follows_a_batch_of_layers_and_is_answered(team: Team, other: T
         notice = other.receive(HANG_SECONDS)
         assert notice and notice.data == b"request 7"
         assert all((pool == layer).all() for pool, layer in zip(pools, layers, strict=True))
+        assert other.add_peer(team.export()) == notice.peer
         other.notify(notice.peer, b"thanks")
         assert team.receive(HANG_SECONDS) == pinfold.Notice(peer, b"thanks")
         transfer.wait()
@@ -309,7 +310,7 @@ def test_a_killed_peer_is_an_error_and_its_successor_a_new_peer() -> None:
         with contextlib.closing(Target(100, "decode")) as first:
             old = team.add_peer(first.exported).segment()
             team.put(b"first", old).wait()
-        with pytest.raises(ConnectionError):
+        with pytest.raises((pinfold.PeerError, pinfold.StaleError)):
             team.put(b"nobody", old).wait()
         with contextlib.closing(Target(100, "decode")) as second:
             new = team.add_peer(second.exported).segment()
@@ -318,6 +319,13 @@ def test_a_killed_peer_is_an_error_and_its_successor_a_new_peer() -> None:
             with pytest.raises(pinfold.StaleError):
                 team.put(b"stale", old).wait()
             assert second.holds(noise(100))
+
+
+def test_a_silent_peer_is_a_connection_error(target: Target) -> None:
+    with Domain(peer_timeout="200ms") as domain, Team(domain) as team, target.stopped():
+        with pytest.raises(ConnectionError) as raised:
+            team.put(b"anyone?", team.add_peer(target.exported).segment()).wait()
+    assert isinstance(raised.value, pinfold.PeerError) and raised.value.errno == errno.ETIMEDOUT
 
 
 def test_a_team_can_be_its_own_peer(team: Team) -> None:
