@@ -136,6 +136,7 @@ def test_exit_is_safe_while_a_peer_writes(team: Team) -> None:
     assert process.returncode == 0
 
 
+@pytest.mark.guest
 def test_the_example_checks_its_cache() -> None:
     command = [sys.executable, str(TESTS.parent / "examples/kv_transfer.py")]
     said = subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=HANG_SECONDS).stdout

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The Python package on Soft-RoCE: the tests that are marked `guest`, and the example.
+# The Python package on Soft-RoCE: the tests that are marked `guest`.
 # usual kernel: 6.1
 # host: tools/stages/python --build
 . tests/guest/lib.sh
@@ -10,4 +10,3 @@ export OPENBLAS_NUM_THREADS=1
 unset PINFOLD_FABRIC
 
 pytest --quiet --assert plain -m guest python/tests
-python python/examples/kv_transfer.py
