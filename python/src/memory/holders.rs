@@ -3,31 +3,37 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use pyo3::prelude::*;
+
+use super::span::Span;
 use crate::calls::lock;
 
-/// The owner's address, and that of its bytes.
-pub(super) type Key = (usize, usize);
+/// By the owner's address and that of its bytes: an owner that has moved has two entries.
+static HOLDERS: Mutex<BTreeMap<(usize, usize), (Span, usize)>> = Mutex::new(BTreeMap::new());
 
-static HOLDERS: Mutex<BTreeMap<Key, usize>> = Mutex::new(BTreeMap::new());
-
-/// Counts one more, and says whether it is the first.
-pub(super) fn add(key: Key) -> bool {
+/// Counts one more holder of an owner's bytes, and says whether it is the first.
+pub(super) fn add(owner: &Bound<'_, PyAny>, bytes: Span) -> bool {
     let mut holders = lock(&HOLDERS);
-    let count = holders.entry(key).or_default();
+    let key = (owner.as_ptr().addr(), bytes.addr);
+    let (_, count) = holders.entry(key).or_insert((bytes, 0));
     *count += 1;
     *count == 1
 }
 
-/// Counts one more if there are some, and says whether there were.
-pub(super) fn join(key: Key) -> bool {
-    let mut holders = lock(&HOLDERS);
-    holders.get_mut(&key).map(|count| *count += 1).is_some()
+/// If bytes of the owner that include these are held, counts one more holder and gives them.
+pub(super) fn join(owner: &Bound<'_, PyAny>, addr: usize, len: usize) -> Option<Span> {
+    let (mut holders, owner) = (lock(&HOLDERS), owner.as_ptr().addr());
+    let (_, (bytes, count)) = holders.range_mut((owner, 0)..=(owner, addr)).next_back()?;
+    bytes.includes(addr, len).then(|| {
+        *count += 1;
+        *bytes
+    })
 }
 
 /// Counts one less, and says whether it was the last.
-pub(super) fn remove(key: Key) -> bool {
-    let mut holders = lock(&HOLDERS);
-    let Some(count) = holders.get_mut(&key) else {
+pub(super) fn remove(owner: &Py<PyAny>, addr: usize) -> bool {
+    let (mut holders, key) = (lock(&HOLDERS), (owner.as_ptr().addr(), addr));
+    let Some((_, count)) = holders.get_mut(&key) else {
         return false;
     };
     *count -= 1;

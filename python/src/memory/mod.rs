@@ -61,7 +61,7 @@ impl Owner {
             } else if owner.is(object) {
                 return Ok(Self::Exporter);
             } else if torch::is_tensor(&owner) {
-                return HeldStorage::new(&owner).map(Self::Storage);
+                return HeldStorage::of(&owner).map(Self::Storage);
             } else {
                 // NumPy keeps no export of an mmap, which could thus be closed beneath an array.
                 return Ok(Self::Other {
@@ -83,9 +83,7 @@ impl Memory {
             let span = _export.span(object)?;
             (span, Protocol::Buffer { _export }, Owner::of(object)?)
         } else if torch::is_tensor(object) {
-            let span = torch::span(object)?;
-            let storage = HeldStorage::new(object)?;
-            storage.check_holds(object, span)?;
+            let (span, storage) = torch::hold(object)?;
             (span, Protocol::Tensor, Owner::Storage(storage))
         } else if object.hasattr(intern!(object.py(), "__dlpack__"))? {
             let (span, _capsule) = capsule::import(object)?;
@@ -119,6 +117,8 @@ impl Memory {
         };
         let owner_stayed = match &self.owner {
             Owner::Array(array) => array.is_in_place(py),
+            // A tensor's address follows its storage's, and an array's does not.
+            Owner::Storage(_) if matches!(self.protocol, Protocol::Tensor) => true,
             Owner::Storage(storage) => storage.is_in_place(py),
             Owner::Other { .. } | Owner::Exporter => true,
         };

@@ -108,12 +108,17 @@ pub(super) struct HeldArray {
 impl HeldArray {
     pub(super) fn new(array: &Array<'_, '_>) -> Self {
         let (addr, flags) = (array.addr(), array.fields().flags);
-        let key = (array.0.as_ptr().addr(), addr);
         let is_counted = if flags & OWNDATA == 0 {
-            holders::join(key)
+            holders::join(array.0, addr, 0).is_some()
         } else {
             array.set_flags(flags & !OWNDATA);
-            holders::add(key);
+            holders::add(
+                array.0,
+                Span {
+                    addr,
+                    ..Span::default()
+                },
+            );
             true
         };
         Self {
@@ -134,7 +139,7 @@ impl HeldArray {
 
 impl Drop for HeldArray {
     fn drop(&mut self) {
-        if self.is_counted && holders::remove((self.array.as_ptr().addr(), self.addr)) {
+        if self.is_counted && holders::remove(&self.array, self.addr) {
             Python::attach(|py| {
                 // After `__setstate__` the old data has no owner, and is never freed.
                 if self.is_in_place(py) {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::calls::exception;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Span {
     pub addr: usize,
     pub len: usize,
@@ -17,6 +17,10 @@ pub struct Span {
 impl Span {
     pub fn as_ptr(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.addr)
+    }
+
+    pub(super) fn includes(self, addr: usize, len: usize) -> bool {
+        self.addr <= addr && addr + len <= self.addr + self.len
     }
 
     /// Refuses an address that would be taken for the host's when it is not, and crash a copy.

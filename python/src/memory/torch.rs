@@ -34,17 +34,24 @@ pub(super) fn addr(object: &Bound<'_, PyAny>) -> PyResult<usize> {
     call(object, intern!(object.py(), "data_ptr"))?.extract()
 }
 
-pub(super) fn span(tensor: &Bound<'_, PyAny>) -> PyResult<Span> {
-    let py = tensor.py();
-    let is_host = tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()?;
-    if !is_host {
-        let device: String = tensor.getattr("device")?.getattr("type")?.extract()?;
-        // ROCm's devices are called cuda too.
-        if !matches!(&*device, "cuda" | "xpu") {
-            return Err(foreign_device(tensor, &format!("the device {device:?}")));
-        }
+fn is_host(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    if tensor
+        .getattr(intern!(tensor.py(), "is_cpu"))?
+        .is_truthy()?
+    {
+        return Ok(true);
     }
-    let addr = addr(tensor)?;
+    let device: String = tensor.getattr("device")?.getattr("type")?.extract()?;
+    match &*device {
+        // ROCm's devices are called cuda too.
+        "cuda" | "xpu" => Ok(false),
+        _ => Err(foreign_device(tensor, &format!("the device {device:?}"))),
+    }
+}
+
+/// A tensor's bytes, and their storage. Each call to PyTorch costs a tenth of a hit's time.
+pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<(Span, HeldStorage)> {
+    let (py, addr) = (tensor.py(), addr(tensor)?);
     if !call(tensor, intern!(py, "is_contiguous"))?.is_truthy()? {
         return Err(strided(tensor));
     }
@@ -52,68 +59,75 @@ pub(super) fn span(tensor: &Bound<'_, PyAny>) -> PyResult<Span> {
         let why = "is a lazy conjugate, whose bytes are not its values";
         return Err(refusal(tensor, libc::EINVAL, why, "call resolve_conj()"));
     }
-    let span = Span {
-        addr,
-        len: tensor.getattr(intern!(py, "nbytes"))?.extract()?,
-        is_host,
-        is_read_only: false,
+    let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+    let storage = call(tensor, intern!(py, "untyped_storage"))?;
+    let held = match holders::join(&storage, addr, len) {
+        Some(bytes) => HeldStorage {
+            storage: storage.unbind(),
+            bytes,
+        },
+        None => HeldStorage::of(tensor)?,
     };
-    span.checked(tensor)
+    // A tensor keeps its shape when its storage shrinks.
+    if len > 0 && !held.bytes.includes(addr, len) {
+        let why = format!(
+            "has {len} bytes, and reaches past its storage of {}",
+            held.bytes.len
+        );
+        return Err(refusal(
+            tensor,
+            libc::EFAULT,
+            &why,
+            "resize the storage first",
+        ));
+    }
+    Ok((
+        Span {
+            addr,
+            len,
+            ..held.bytes
+        },
+        held,
+    ))
 }
 
 /// A tensor's storage, which refuses to move as far as PyTorch allows: see `pinfold/_torch.py`.
 pub(super) struct HeldStorage {
     storage: Py<PyAny>,
-    addr: usize,
+    bytes: Span,
 }
 
 impl HeldStorage {
-    pub(super) fn new(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub(super) fn of(tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
         let storage = call(tensor, intern!(py, "untyped_storage"))?;
-        let held = Self {
+        let bytes = Span {
+            is_host: is_host(tensor)?,
             addr: addr(&storage)?,
-            storage: storage.clone().unbind(),
+            len: call(&storage, intern!(py, "nbytes"))?.extract()?,
+            is_read_only: false,
         };
-        if holders::add(held.key()) {
+        let is_first = holders::add(&storage, bytes.checked(tensor)?);
+        let held = Self {
+            storage: storage.unbind(),
+            bytes,
+        };
+        if is_first {
             static HOLD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
             HOLD.import(py, "pinfold._torch", "hold")?
-                .call1((storage,))?;
+                .call1((&held.storage,))?;
         }
         Ok(held)
     }
 
-    fn key(&self) -> holders::Key {
-        (self.storage.as_ptr().addr(), self.addr)
-    }
-
-    /// A tensor keeps its shape when its storage shrinks.
-    pub(super) fn check_holds(&self, tensor: &Bound<'_, PyAny>, span: Span) -> PyResult<()> {
-        let py = tensor.py();
-        let len: usize = call(self.storage.bind(py), intern!(py, "nbytes"))?.extract()?;
-        if span.len == 0 || (self.addr <= span.addr && span.addr + span.len <= self.addr + len) {
-            return Ok(());
-        }
-        let why = format!(
-            "has {} bytes, and reaches past its storage of {len}",
-            span.len
-        );
-        Err(refusal(
-            tensor,
-            libc::EFAULT,
-            &why,
-            "resize the storage first",
-        ))
-    }
-
     pub(super) fn is_in_place(&self, py: Python<'_>) -> bool {
-        addr(self.storage.bind(py)).is_ok_and(|now| now == self.addr)
+        addr(self.storage.bind(py)).is_ok_and(|now| now == self.bytes.addr)
     }
 }
 
 impl Drop for HeldStorage {
     fn drop(&mut self) {
-        if !holders::remove(self.key()) {
+        if !holders::remove(&self.storage, self.bytes.addr) {
             return;
         }
         // No Python code runs here, so no other thread can become a holder half way.
