@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 
 from . import _native
@@ -15,13 +16,14 @@ _OWN_RANK = 0
 class Flight:
     """A transfer as its team keeps it, whether or not the program does."""
 
-    def __init__(self, native: _native.Transfer) -> None:
-        self.native = native
+    native: _native.Transfer
+    is_outcome_known = False
+
+    def __init__(self) -> None:
         self.sleepers: Sleepers = set()
-        self.is_outcome_known = False
 
     def __del__(self) -> None:
-        if not self.is_outcome_known:
+        if not self.is_outcome_known and hasattr(self, "native"):
             try:
                 self.native.check()
             except Error as error:
@@ -35,7 +37,7 @@ class Progress:
         self._native = native
         self._flights: dict[int, Flight] = {}
         self._is_closed = False
-        self.is_inherited = False
+        self._is_inherited = False
         self.receivers: Sleepers = set()
         self.waiters = Waiters(native.poll_fd, self._on_event)
 
@@ -45,13 +47,12 @@ class Progress:
         return self._native
 
     def _check_process(self) -> None:
-        if self.is_inherited:
+        if self._is_inherited:
             raise inherited("team")
 
     def start(self, operations: Sequence[Operation]) -> Flight:
         self.reap()
-        flight = Flight(self.native.start(operations))
-        self._flights[flight.native.id] = flight
+        self.native.start(operations, flight := Flight(), self._flights)
         # Another thread may have reaped its id already.
         self.wait(flight, 0)
         return flight
@@ -93,20 +94,29 @@ class Progress:
                 return
 
     def remove_peer(self, rank: int) -> None:
-        if self._is_closed or self.is_inherited or rank == _OWN_RANK:
+        if self._is_closed or self._is_inherited or rank == _OWN_RANK:
             return
         with contextlib.suppress(StaleError):  # It has been removed or replaced already.
             self.native.remove_peer(rank)
         self.reap()
 
+    def close_segment(self, index: int) -> None:
+        while not (self._is_inherited or self._native.close_segment(index)):
+            time.sleep(0.001)
+            self.reap()
+
     def disown(self) -> None:
         """In a forked child: the transfers are the parent's, and its threads may hold their locks."""
-        self.is_inherited = True
+        self._is_inherited = True
         for flight in self._flights.values():
             flight.is_outcome_known = True
 
     def close(self) -> None:
+        """Ends the transfers at once, and then the segments."""
         self._is_closed = True
-        self.native.close()
-        wake(self.receivers)
-        self.drain(None)
+        with contextlib.ExitStack() as stack:
+            for index in self._native.segments():
+                stack.callback(self.close_segment, index)
+            stack.callback(self.drain, None)
+            stack.callback(wake, self.receivers)
+            self._native.close()

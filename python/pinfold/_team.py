@@ -33,8 +33,8 @@ _open_teams: set["Team"] = set()
 class Segment(Closing):
     """An object that peers may read and write, until this or its team is closed."""
 
-    def __init__(self, team: "Team", index: int, nbytes: int) -> None:
-        self._team = team
+    def __init__(self, progress: Progress, index: int, nbytes: int) -> None:
+        self._progress = progress
         self._index = index
         self._nbytes = nbytes
 
@@ -53,13 +53,7 @@ class Segment(Closing):
 
         Raises StaleError if the object has left its bytes.
         """
-        progress = self._team._progress
-        if progress.is_inherited:
-            return
-        while not progress.native.close_segment(self._index):
-            time.sleep(0.001)
-            progress.reap()
-        self._team._segments.discard(self)
+        self._progress.close_segment(self._index)
 
     def __repr__(self) -> str:
         return f"<pinfold.Segment {self._index}>"
@@ -93,7 +87,6 @@ class Team(Closing):
         if not self._domain.nics:
             self._domain.add_devices()
         self._progress = Progress(_native.Team(self._domain, name, list(nics), port, gid_index))
-        self._segments: set[Segment] = set()
         self._arrived: deque[tuple[int, bytes]] = deque()
         _open_teams.add(self)
         _drain_when_worker_ends()
@@ -105,9 +98,7 @@ class Team(Closing):
 
     def expose(self, memory: Memory) -> Segment:
         """Makes an object a segment, which peers learn of from the next `export`."""
-        segment = Segment(self, *self._progress.native.expose(memory))
-        self._segments.add(segment)
-        return segment
+        return Segment(self._progress, *self._progress.native.expose(memory))
 
     def export(self) -> bytes:
         """Its address and its segments, for `add_peer`. Whoever has these bytes can reach them."""
@@ -232,8 +223,6 @@ class Team(Closing):
             stack.callback(_open_teams.discard, self)
             if self._owns_domain:
                 stack.callback(self._domain.close)
-            for segment in list(self._segments):
-                stack.callback(segment.close)
             stack.callback(self._progress.close)
             self._progress.drain(timeout)
 

@@ -1,6 +1,7 @@
 """Threads, signals and asyncio. How soon a signal is answered is in the benchmark."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import threading
@@ -33,6 +34,16 @@ def test_a_wait_lets_threads_run_and_answers_ctrl_c(team: Team, target: Target, 
         assert not transfer.done()
     transfer.wait()
     assert target.holds(data)
+
+
+def test_ctrl_c_during_a_start_does_not_wait_for_the_transfer(team: Team, target: Target) -> None:
+    # The signal is raised, by C alone, while the extension reads this list of blocks.
+    blocks = map(ctypes.CDLL(None).kill, [os.getpid()], [signal.SIGINT])
+    with target.stopped(), pytest.raises(KeyboardInterrupt):
+        remote = team.add_peer(target.exported).segment()
+        team.put(noise(1 << 20), remote, blocks, block_size=1 << 20)
+    team.close()
+    assert target.holds(noise(1 << 20))
 
 
 def test_a_wait_that_times_out_can_be_repeated_by_many_threads(team: Team, target: Target) -> None:

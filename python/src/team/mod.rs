@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use pinfold::Nic;
 use pinfold::rma::{self, Batch, Endpoint, RemoteSegment, TeamOptions};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 
 use self::operation::Operation;
 use self::segments::Segments;
@@ -108,6 +109,10 @@ impl Team {
         self.segments.remove(py, index)
     }
 
+    fn segments(&self) -> Vec<u32> {
+        self.segments.indices()
+    }
+
     fn check_segments(&self, py: Python<'_>) -> PyResult<()> {
         self.segments.check(py)
     }
@@ -130,7 +135,15 @@ impl Team {
         self.call(py, |team| team.remote(rank, index)).map(Remote)
     }
 
-    fn start(&self, py: Python<'_>, operations: Vec<Operation<'_>>) -> PyResult<Transfer> {
+    /// Sets `flight.native` and `flights[id]` itself: a KeyboardInterrupt on the way back would drop
+    /// the transfer, and so wait for it.
+    fn start(
+        &self,
+        operations: Vec<Operation<'_>>,
+        flight: &Bound<'_, PyAny>,
+        flights: &Bound<'_, PyDict>,
+    ) -> PyResult<()> {
+        let py = flight.py();
         deliver_logs(py)?;
         let (open, mut memory, mut batch) = (self.open()?, Vec::new(), Batch::new());
         for operation in operations {
@@ -139,7 +152,13 @@ impl Team {
         let started = py.detach(|| open.endpoint.start(batch));
         let started = started.inspect_err(|_| open.domain.forget_unwatched());
         let domain = Arc::clone(&open.domain);
-        Ok(Transfer::new(started.map_err(exception)?, memory, domain))
+        let started = started.map_err(exception)?;
+        let id = started.id();
+        flight.setattr(
+            intern!(py, "native"),
+            Transfer::new(started, memory, domain),
+        )?;
+        flights.set_item(id, flight)
     }
 
     fn next_ended(&self, py: Python<'_>) -> PyResult<Option<u64>> {
@@ -155,7 +174,7 @@ impl Team {
         let notice = py.detach(move || open.team.receive_notice(limit));
         if let Some(notice) = notice.map_err(exception)? {
             let entry = (notice.rank, PyBytes::new(py, &notice.bytes));
-            queue.call_method1(pyo3::intern!(py, "append"), (entry,))?;
+            queue.call_method1(intern!(py, "append"), (entry,))?;
         }
         Ok(())
     }

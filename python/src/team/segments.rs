@@ -83,6 +83,10 @@ impl Segments {
         exposed.memory.check(py).map(|()| true).map_err(exception)
     }
 
+    pub(super) fn indices(&self) -> Vec<u32> {
+        lock(&self.exposed).keys().copied().collect()
+    }
+
     pub(super) fn bindings(&self) -> Vec<Binding<'static>> {
         lock(&self.exposed).values().map(|it| it.binding).collect()
     }
