@@ -36,6 +36,8 @@ class Progress:
     def __init__(self, native: _native.Team) -> None:
         self._native = native
         self._flights: dict[int, Flight] = {}
+        # Ids stay here until they are dealt with, so that a KeyboardInterrupt loses none.
+        self._ended: set[int] = set()
         self._is_closed = False
         self._is_inherited = False
         self.receivers: Sleepers = set()
@@ -73,11 +75,13 @@ class Progress:
 
     def reap(self) -> None:
         """Lets go of the transfers that have ended, and of their objects."""
-        while self._flights and not self._is_closed:
-            if (number := self.native.next_ended()) is None:
-                return
+        if not self._flights:
+            return
+        self.native.ended_into(self._ended)
+        for number in list(self._ended):
             if flight := self._flights.get(number):
                 self._finish(flight)
+            self._ended.discard(number)
 
     def _on_event(self) -> None:
         wake(self.receivers)
@@ -103,7 +107,8 @@ class Progress:
     def close_segment(self, index: int) -> None:
         while not (self._is_inherited or self._native.close_segment(index)):
             time.sleep(0.001)
-            self.reap()
+            for flight in list(self._flights.values()):
+                self.wait(flight, 0)
 
     def disown(self) -> None:
         """In a forked child: the transfers are the parent's, and its threads may hold their locks."""

@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pinfold::{Error, ErrorKind};
 use pyo3::prelude::*;
 
+use crate::exit_guard::ExitGuard;
 use crate::logs::deliver_logs;
 
 /// The exception of `pinfold._errors` for an error.
@@ -25,6 +26,7 @@ pub fn exception(error: Error) -> PyErr {
     let text = error.to_string();
     let rest = text.strip_prefix(error.cause()).unwrap_or_default();
     let remedy = rest.split_once("); ").map(|(_, remedy)| remedy);
+    let _guard = ExitGuard::new();
     Python::attach(|py| {
         let arguments = (error.errno(), error.cause(), remedy);
         let errors = py.import("pinfold._errors");

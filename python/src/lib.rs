@@ -6,6 +6,7 @@
 mod calls;
 mod dlpack;
 mod domain;
+mod exit_guard;
 mod lease;
 mod logs;
 mod memory;

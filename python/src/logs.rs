@@ -11,6 +11,7 @@ use log::{Level, LevelFilter, Log, Metadata, Record};
 use pyo3::prelude::*;
 
 use crate::calls::lock;
+use crate::exit_guard::ExitGuard;
 
 /// Past this many waiting records only warnings and errors are kept, and past twice as many none.
 const MOST_WAITING: usize = 1024;
@@ -65,6 +66,7 @@ pub fn deliver_logs(py: Python<'_>) -> PyResult<()> {
             Level::Info => "info",
             Level::Debug | Level::Trace => "debug",
         };
+        let _guard = ExitGuard::new();
         let logging = py.import("logging")?;
         let logger = logging.call_method1("getLogger", ("pinfold",))?;
         logger.call_method1(method, ("%s", text))?;

@@ -36,7 +36,7 @@ def run(code: str, *arguments: str, **variables: str) -> str:
     ended = subprocess.run(
         command, capture_output=True, text=True, env=environment, timeout=HANG_SECONDS
     )
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert (ended.returncode, ended.stderr) == (0, ""), f"{ended.returncode}: {ended.stderr}"
     return ended.stdout
 
 

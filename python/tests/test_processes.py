@@ -121,6 +121,32 @@ def test_exit_does_not_wait_for_a_silent_peer_or_for_daemon_threads(target: Targ
         assert "failed unobserved" in run(code, target.exported.hex(), PINFOLD_PEER_TIMEOUT="1h")
 
 
+@pytest.mark.parametrize("callback", ["__dlpack__", "__del__", "logging"])
+def test_exit_is_safe_while_a_daemon_thread_is_called_back(callback: str) -> None:
+    code = """
+        import logging, os, sys, threading, time, pinfold
+        def forever(*arguments, **options):
+            entered.set()
+            while True:
+                time.sleep(0.001)
+        def work():
+            if sys.argv[1] == "logging":
+                logging.getLogger("pinfold").addFilter(forever)
+                os.environ["PINFOLD_FROM_THE_FUTURE"] = "1"
+            domain = pinfold.Domain()
+            domain.add_devices()
+            base = bytearray if sys.argv[1] == "__del__" else object
+            domain.acquire(type("Memory", (base,), {sys.argv[1]: forever})()).close()
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+        entered, sys.slow_exit = threading.Event(), SlowExit()
+        threading.Thread(target=work, daemon=True).start()
+        entered.wait()
+    """
+    run(code, callback)
+
+
 def test_exit_is_safe_while_a_peer_writes(team: Team) -> None:
     command = [sys.executable, "-P", "-c", "import pinfold as p; t = p.Team(); "]
     command[-1] += "t.expose(bytearray(40 << 20)); print(t.export().hex(), flush=True); t.receive()"

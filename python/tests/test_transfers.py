@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gc
 import mmap
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -269,6 +270,27 @@ def test_closing_a_segment_waits_for_the_transfers_from_it(team: Team, target: T
     with team.expose(source):
         transfer = team.put(source, team.add_peer(target.exported).segment())
     transfer.wait()
+    assert target.holds(source)
+
+
+def test_later_transfers_do_not_keep_a_segment_from_closing(
+    team: Team, target: Target, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    source, later = noise(1 << 20), list[pinfold.Transfer[None]]()
+
+    def while_closing(seconds: float) -> None:
+        if not later:
+            later.append(team.put(source, team.add_peer(target.exported).segment()))
+            first.close()
+        assert not later[0].done()
+
+    with contextlib.closing(Target(1 << 20)) as silent, silent.stopped(), target.stopped():
+        segment, first = team.expose(source), team.add_peer(silent.exported)
+        team.put(source, first.segment())
+        monkeypatch.setattr(time, "sleep", while_closing)
+        segment.close()
+        monkeypatch.undo()
+    later[0].wait()
     assert target.holds(source)
 
 

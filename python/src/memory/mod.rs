@@ -18,6 +18,7 @@ use self::buffer::Export;
 use self::numpy::{Array, HeldArray};
 pub use self::span::Span;
 use self::torch::HeldStorage;
+use crate::exit_guard::ExitGuard;
 
 /// Drop it with the GIL.
 pub struct Memory {
@@ -25,6 +26,14 @@ pub struct Memory {
     object: Py<PyAny>,
     protocol: Protocol,
     owner: Owner,
+    /// Set as it is dropped, for the destructors of the fields above.
+    exit_guard: Option<ExitGuard>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.exit_guard = Some(ExitGuard::new());
+    }
 }
 
 /// How the object told of its bytes.
@@ -76,6 +85,7 @@ impl Owner {
 impl Memory {
     /// `writes`: whether a NIC may write the bytes.
     pub fn new(object: &Bound<'_, PyAny>, writes: bool) -> PyResult<Self> {
+        let _guard = ExitGuard::new();
         let (span, protocol, owner) = if let Some(array) = Array::of(object) {
             (array.span()?, Protocol::Array, Owner::of(object)?)
         } else if buffer::is_exporter(object) && !capsule::is_on_device(object) {
@@ -103,11 +113,13 @@ impl Memory {
             object: object.clone().unbind(),
             protocol,
             owner,
+            exit_guard: None,
         })
     }
 
     /// Fails if the object has left these bytes, in one of the ways that cannot be refused.
     pub fn check(&self, py: Python<'_>) -> pinfold::Result<()> {
+        let _guard = ExitGuard::new();
         let (object, Span { addr, len, .. }) = (self.object.bind(py), self.span);
         let now = match self.protocol {
             Protocol::Array => Array::of(object).map(|array| array.addr()),

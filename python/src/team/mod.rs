@@ -14,13 +14,14 @@ use pinfold::Nic;
 use pinfold::rma::{self, Batch, Endpoint, RemoteSegment, TeamOptions};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::{PyBytes, PyDict, PySet};
 
 use self::operation::Operation;
 use self::segments::Segments;
 pub use self::transfer::Transfer;
 use crate::calls::{closed, exception, lock, without_gil};
 use crate::domain::Domain;
+use crate::exit_guard::ExitGuard;
 use crate::logs::deliver_logs;
 use crate::shared::SharedDomain;
 
@@ -143,7 +144,7 @@ impl Team {
         flight: &Bound<'_, PyAny>,
         flights: &Bound<'_, PyDict>,
     ) -> PyResult<()> {
-        let py = flight.py();
+        let (py, _guard) = (flight.py(), ExitGuard::new());
         deliver_logs(py)?;
         let (open, mut memory, mut batch) = (self.open()?, Vec::new(), Batch::new());
         for operation in operations {
@@ -161,9 +162,15 @@ impl Team {
         flights.set_item(id, flight)
     }
 
-    fn next_ended(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        let open = self.open()?;
-        py.detach(move || open.team.next_ended()).map_err(exception)
+    /// Adds the ids of the transfers that have ended to `ids`.
+    fn ended_into(&self, ids: &Bound<'_, PySet>) -> PyResult<()> {
+        let Some(open) = lock(&self.open).clone() else {
+            return Ok(());
+        };
+        // It fails only once the team is closed, when every transfer is waited for.
+        let next = move || open.team.next_ended().ok().flatten();
+        let ended: Vec<u64> = ids.py().detach(|| std::iter::from_fn(next).collect());
+        ended.into_iter().try_for_each(|id| ids.add(id))
     }
 
     /// Appends the next notice's rank and bytes to `queue`, if one comes in time.

@@ -26,6 +26,8 @@ struct Exposed {
     segment: Segment,
     binding: Binding<'static>,
     memory: Arc<Memory>,
+    /// New transfers leave it alone, or they could keep it busy for ever.
+    is_closing: bool,
     _domain: Arc<SharedDomain>,
 }
 
@@ -63,20 +65,21 @@ impl Segments {
             segment,
             binding,
             memory,
+            is_closing: false,
             _domain: Arc::clone(&open.domain),
         };
         lock(&self.exposed).insert(index, exposed);
         Ok((index, span.len))
     }
 
-    /// False, with nothing changed, if a transfer is using the segment.
+    /// False if a transfer is using the segment.
     pub(super) fn remove(&self, py: Python<'_>, index: u32) -> PyResult<bool> {
         let Some(mut exposed) = lock(&self.exposed).remove(&index) else {
             return Ok(true);
         };
         let segment = exposed.segment;
         if let Err(refused) = py.detach(|| segment.destroy()) {
-            exposed.segment = refused.value;
+            (exposed.segment, exposed.is_closing) = (refused.value, true);
             lock(&self.exposed).insert(index, exposed);
             return Ok(false);
         }
@@ -105,11 +108,8 @@ impl Segments {
         let holds = |segment: &&Segment| {
             segment.addr() <= span.addr && span.addr + span.len <= segment.addr() + segment.len()
         };
-        visit(
-            lock(&self.exposed)
-                .values()
-                .map(|it| &it.segment)
-                .find(holds),
-        )
+        let exposed = lock(&self.exposed);
+        let open = exposed.values().filter(|it| !it.is_closing);
+        visit(open.map(|it| &it.segment).find(holds))
     }
 }
