@@ -59,6 +59,24 @@ def test_new_pages_at_an_old_address_get_a_new_key(watch: str, ring: Ring) -> No
     assert len(set(addresses)) < len(addresses)
 
 
+def test_a_registered_object_hits_under_the_hooks() -> None:
+    """In a process of its own, since they patch libc."""
+    code = """
+        import pinfold
+        try:
+            domain = pinfold.Domain(watch="hooks")
+        except pinfold.UnavailableError as error:
+            exit(print("skip:", error.cause))
+        domain.add_devices()
+        domain.register(memory := bytearray(1 << 20))
+        domain.acquire(memory).close()
+        print(domain.stats()["hits"])
+    """
+    if (said := run(code)).startswith("skip:"):
+        pytest.skip(said)
+    assert said == "1\n"
+
+
 def test_other_objects_are_cached_under_a_watch(ring: Ring) -> None:
     memory = noise(1 << 20)
     with open_under("uffd", ring) as domain:

@@ -4,6 +4,7 @@
 # host: tools/stages/python --build
 . tests/guest/lib.sh
 
+has_io_uring || exit 0
 export PYTHONPATH=$PWD/target/python/site PATH=$PWD/target/python/tools/bin:$PATH
 # Each thread of OpenBLAS costs start-up time.
 export OPENBLAS_NUM_THREADS=1
