@@ -4,7 +4,11 @@
 # host: tools/stages/python --build
 . tests/guest/lib.sh
 
-has_io_uring || exit 0
+if [ "$VM_KERNEL" = 5.10 ]; then
+	echo "skipped: the tests need a newer io_uring"
+	exit
+fi
+
 export PYTHONPATH=$PWD/target/python/site PATH=$PWD/target/python/tools/bin:$PATH
 # Each thread of OpenBLAS costs start-up time.
 export OPENBLAS_NUM_THREADS=1
