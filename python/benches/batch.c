@@ -37,9 +37,10 @@ int main(int argc, char **argv)
 	static unsigned char exported[LONGEST_EXPORT];
 	static struct pinfold_block blocks[BLOCKS];
 	static double seconds[MOST_BATCHES];
+	struct pinfold_memory_kind *kind;
 	struct pinfold_domain *domain;
-	struct pinfold_region *region;
 	struct pinfold_team *team;
+	pinfold_segment segment;
 	uint32_t endpoint, rank;
 	size_t size, len = 0;
 	char *pool;
@@ -59,7 +60,9 @@ int main(int argc, char **argv)
 	TRY(pinfold_domain_add_devices(domain, "all", NULL));
 	TRY(pinfold_team_create(domain, 0, 1, NULL, &team));
 	TRY(pinfold_endpoint_create(team, NULL, 0, &endpoint));
-	TRY(pinfold_preregister(domain, pool, POOL_BLOCKS * size, PINFOLD_LOCAL_WRITE, NULL, &region));
+	/* The fastest source that C has: its blocks are neither classified nor leased. */
+	TRY(pinfold_memory_kind_create(domain, "host", &kind));
+	TRY(pinfold_segment_create(kind, pool, POOL_BLOCKS * size, &segment));
 	TRY(pinfold_peer_add(team, exported, len, &rank));
 	for (size_t i = 0; i < BLOCKS; i++)
 		blocks[i] = (struct pinfold_block){

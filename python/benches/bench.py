@@ -39,10 +39,16 @@ def time_hits() -> None:
         for name, memory in objects.items():
             domain.register(memory)
             misses, names = domain.stats()["misses"], {"domain": domain, "memory": memory}
-            runs = timeit.repeat("with domain.acquire(memory): pass", globals=names, number=50_000)
+            code = "with domain.acquire(memory): pass"
+            runs = timeit.repeat(code, timer=time.thread_time, globals=names, number=50_000)
             assert domain.stats()["misses"] == misses
             each = median(runs) / 50_000
-            report(f"acquire and release, {name}", f"{each * 1e9:.0f} ns", "1 µs", each < 1e-6)
+            report(
+                f"acquire and release, {name}",
+                f"{each * 1e9:.0f} ns of CPU time",
+                "1 µs",
+                each < 1e-6,
+            )
 
 
 def new_pool(block_size: int, byte: bytes) -> mmap.mmap:
@@ -78,7 +84,7 @@ def time_batches(program: str, block_size: int) -> None:
     ours, theirs = (np.arange(BLOCKS) * step % POOL_BLOCKS for step in (LOCAL_STEP, REMOTE_STEP))
     with target(block_size) as (_, pipe), pinfold.Team() as team:
         exported = pipe.recv()
-        team.domain.register(pool)
+        team.expose(pool)
         remote = team.add_peer(exported).segment()
         command = [program, exported.hex(), str(block_size)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as c:

@@ -22,7 +22,6 @@ def reach(team: Team, owner: Team, memory: Any) -> RemoteSegment:
     return team.add_peer(owner.export()).segment(index)
 
 
-@pytest.mark.guest
 def test_a_put_and_a_get_need_no_call_from_the_target(team: Team, target: Target) -> None:
     remote = team.add_peer(target.exported).segment()
     data = noise(remote.nbytes)

@@ -10,8 +10,8 @@ if [ "$VM_KERNEL" = 5.10 ]; then
 fi
 
 export PYTHONPATH=$PWD/target/python/site PATH=$PWD/target/python/tools/bin:$PATH
-# Each thread of OpenBLAS costs start-up time.
-export OPENBLAS_NUM_THREADS=1
+# These only save time.
+export OPENBLAS_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 unset PINFOLD_FABRIC
 
 pytest --quiet --assert plain -m guest python/tests
