@@ -28,6 +28,7 @@ processes, and times transfers on cached keys.
 Summary: Memory-registration cache for RDMA (shared library)
 Group: System/Libraries
 Recommends: libibverbs
+Suggests: libfabric
 Suggests: pinfold-dkms
 
 %description -n libpinfold

@@ -118,7 +118,7 @@ static void refuse(char *hex)
 	pinfold_team *team;
 
 	OK(pinfold_team_create(open_domain(), 0, 1, NULL, &team));
-	CHECK(pinfold_publish(team, NULL, 0, gather_saved, hex));
+	TRUE(pinfold_publish(team, NULL, 0, gather_saved, hex));
 	puts(pinfold_last_error());
 }
 
@@ -205,6 +205,8 @@ int main(int argc, char **argv)
 		descriptor();
 	} else if (!strcmp(argv[1], "team")) {
 		team();
+	} else if (!strcmp(argv[1], "refuse")) {
+		refuse(argv[2]);
 	} else if (!strcmp(argv[1], "handle")) {
 		share(&handle);
 		print(&handle, sizeof(handle));

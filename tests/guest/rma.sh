@@ -45,10 +45,10 @@ ring() {
 		--mca mpi_yield_when_idle 1 "$BIN/examples/mpi_ring" rxe0,rxe1
 }
 
-# over_libfabric FOLDER_OF_LIBFABRIC
+# over_libfabric [FOLDER]: of another libfabric than the system's
 over_libfabric() (
 	# Smaller buffers, since ofi_rxm makes thousands for each endpoint.
-	export LD_LIBRARY_PATH=$1:$BIN RMA_FABRIC='verbs;ofi_rxm' FI_OFI_RXM_BUFFER_SIZE=1024
+	export LD_LIBRARY_PATH=${1:+$1:}$BIN RMA_FABRIC='verbs;ofi_rxm' FI_OFI_RXM_BUFFER_SIZE=1024
 	rma added_updated_and_removed after_all_its_bytes the_manual_watch
 	[[ $full != 1 ]] || rma transfers:: failures:: notices:: --skip for_a_user
 )
@@ -56,7 +56,7 @@ over_libfabric() (
 [[ $full = 1 || $VM_KERNEL = 6.12 ]] || RMA_LARGEST_MIB=3
 every_test
 [[ $full != 1 && $VM_KERNEL = 6.12 ]] || ring
-[[ $full != 1 && $VM_KERNEL = 6.12 ]] || over_libfabric /usr/lib
+[[ $full != 1 && $VM_KERNEL = 6.12 ]] || over_libfabric
 [[ $full != 1 && $VM_KERNEL != 6.12 ]] || over_libfabric "$(<"$BIN/newer-libfabric")"
 
 has_uffd_watch || exit 0

@@ -1,7 +1,10 @@
 /*
- * With no arguments, one rank and no NIC: slots, segments, and the errors of steps left out.
+ * With no arguments, one process: slots, segments, the errors of steps left out, and peers over tcp.
  * With ADDRESS RANK SIZE, transfers in flight between ranks.
  */
+#include <poll.h>
+#include <signal.h>
+
 #include "../c/check.h"
 
 static int alone(void *failure, const void *mine, void *all, size_t len)
@@ -123,6 +126,76 @@ static void segments(struct pinfold_domain *domain)
 	OK(pinfold_segment_destroy(segment));
 }
 
+/* Two teams of no job, in this process. */
+static void peers(struct pinfold_domain *domain)
+{
+	struct pinfold_team_options options = { .size = sizeof(options), .fabric = "tcp", .name = "far" };
+	struct pinfold_notice notice = { .bytes = "all", .len = 3 };
+	struct pinfold_block block = { .local = "abc", .len = 3, .operation = PINFOLD_PUT };
+	struct pollfd ready = { .events = POLLIN };
+	struct pinfold_team *near, *far;
+	struct pinfold_memory_kind *kind;
+	pinfold_transfer transfer, ended;
+	struct pinfold_location at = { 0 };
+	uint64_t words[2] = { 40 }, old;
+	pinfold_segment segment;
+	uint32_t endpoint, rank;
+	char bytes[1000];
+	size_t len = 1;
+
+	OK(pinfold_team_create(domain, 0, 1, &options, &far));
+	options.name = NULL;
+	OK(pinfold_team_create(domain, 0, 1, &options, &near));
+	OK(pinfold_endpoint_create(near, NULL, 0, &endpoint));
+	OK(pinfold_endpoint_create(far, NULL, 0, &endpoint));
+	OK(pinfold_memory_kind_create(domain, "host", &kind));
+	OK(pinfold_segment_create(kind, words, sizeof(words), &segment));
+	OK(pinfold_bind(far, endpoint, segment));
+	REFUSED(pinfold_export(far, &endpoint, 1, bytes, &len), ENOBUFS, "do not fit");
+	OK(pinfold_export(far, &endpoint, 1, bytes, &len));
+	REFUSED(pinfold_peer_add(near, bytes, len - 1, &at.rank), EBADMSG, "cut short");
+	OK(pinfold_peer_add(near, bytes, len, &at.rank));
+
+	OK(pinfold_fetch_add(near, endpoint, at, 2, &old, NULL));
+	CHECK(old == 40);
+	REFUSED(pinfold_fetch_add(near, endpoint, at, 2, NULL, NULL), EINVAL, "`old` is null");
+	OK(pinfold_team_fd(near, &ready.fd));
+	REFUSED(pinfold_next_ended(near, &ended), EAGAIN, "no transfer has ended");
+	OK(pinfold_compare_swap(near, endpoint, at, 42, 7, &old, &transfer));
+	CHECK(poll(&ready, 1, 60000) == 1);
+	OK(pinfold_next_ended(near, &ended));
+	OK(pinfold_wait(near, ended));
+	CHECK(ended == transfer && old == 42 && words[0] == 7);
+
+	at.offset = 8;
+	block.remote = at;
+	notice.rank = at.rank;
+	REFUSED(pinfold_notice_receive(far, bytes, sizeof(bytes), 0, &rank, &len), EAGAIN, "no notice");
+	OK(pinfold_batch_notify(near, endpoint, &block, 1, &notice, 1, NULL));
+	REFUSED(pinfold_notice_receive(far, bytes, 2, 0, &rank, &len), EMSGSIZE, "room for 2");
+	OK(pinfold_notice_receive(far, bytes, sizeof(bytes), 0, &rank, &len));
+	CHECK(rank == 1 && len == 3 && !memcmp(bytes, "all", 3) && !memcmp(&words[1], "abc", 3));
+	OK(pinfold_put_notify(near, endpoint, at, "x", 1, NULL, 0, NULL));
+	OK(pinfold_notice_receive(far, NULL, 0, 0, &rank, &len));
+	CHECK(len == 0 && !memcmp(&words[1], "xbc", 3));
+
+	OK(pinfold_peer_remove(near, at.rank));
+	REFUSED(pinfold_put(near, endpoint, at, "x", 1, NULL), ESTALE, "was removed");
+	OK(pinfold_segment_destroy(segment));
+	OK(pinfold_team_destroy(near));
+	OK(pinfold_team_destroy(far));
+	pinfold_memory_kind_destroy(kind);
+}
+
+/* Debian's libfabric brings libraries that take these signals as they are loaded. */
+static void signals_are_as_they_were(void)
+{
+	struct sigaction action;
+
+	CHECK(!sigaction(SIGSEGV, NULL, &action) && action.sa_handler == SIG_DFL);
+	CHECK(!sigaction(SIGTERM, NULL, &action) && action.sa_handler == SIG_DFL);
+}
+
 /* Only a later call can see a transfer complete, so until then its memory is in use. */
 static void in_flight(struct pinfold_domain *domain, const char *root, uint32_t rank, uint32_t size)
 {
@@ -176,6 +249,8 @@ int main(int argc, char **argv)
 	} else {
 		slots(domain);
 		segments(domain);
+		peers(domain);
+		signals_are_as_they_were();
 	}
 	OK(pinfold_domain_close(domain));
 	return 0;

@@ -42,6 +42,10 @@ impl Node {
         let mut options = TeamOptions::default();
         options.name = name.map(String::from);
         let team = Team::new(&domain, 0, 1, &options).unwrap();
+        Self::of(domain, team)
+    }
+
+    pub fn of(domain: Domain, team: Team) -> Self {
         Self {
             endpoint: team.endpoint(&[]).unwrap(),
             team,

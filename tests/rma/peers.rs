@@ -129,11 +129,7 @@ fn the_survivors_of_a_job_go_on_with_exports_and_publish_with_a_successor() {
     let join = |rank| {
         let domain = fabric::open("", &NicOptions::default());
         let team = Team::new(&domain, rank, 3, &TeamOptions::default()).unwrap();
-        Node {
-            endpoint: team.endpoint(&[]).unwrap(),
-            team,
-            ..Node::on(domain, None)
-        }
+        Node::of(domain, team)
     };
     let attach_all = |nodes: &[Node; 3]| {
         let segments = std::sync::Mutex::new([None, None, None]);

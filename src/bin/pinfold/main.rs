@@ -15,6 +15,7 @@ mod run;
 #[path = "../../spelling.rs"]
 mod spelling;
 mod stat;
+mod verbs_config;
 
 use std::process::ExitCode;
 

@@ -87,10 +87,8 @@ impl Events {
                     ..Default::default()
                 };
                 // SAFETY: as above.
-                check(
-                    unsafe { operation!((*eq).ops, readerr(eq, &mut entry, 0)) },
-                    "read an event",
-                )?;
+                let read = unsafe { operation!((*eq).ops, readerr(eq, &mut entry, 0)) };
+                check(read, "read an event")?;
                 data.truncate(entry.err_data_size);
                 let (endpoint, error) = (number(entry.fid), failure(entry.err.abs(), "connect"));
                 return Ok(Some(ConnectionEvent::Ended(endpoint as u32, error, data)));

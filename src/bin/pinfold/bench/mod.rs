@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use io_uring::IoUring;
 use memmap2::MmapMut;
-use pinfold::{Access, Config, Domain, Error, Nic, NicOptions, Result};
+use pinfold::{Access, Domain, Error, Nic, NicOptions, Result};
 use serde::Serialize;
 
 use crate::arguments::rdma_device;
@@ -22,6 +22,7 @@ use crate::kit::loopback::BareMr;
 use crate::kit::verbs::RawPd;
 use crate::memlock;
 use crate::output::{escaped, is_emulated, print, rounded_size};
+use crate::verbs_config::verbs_config;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -144,7 +145,7 @@ fn touched(len: usize) -> Result<MmapMut> {
 
 impl Rig {
     fn open(device: Option<&str>) -> Result<Self> {
-        let domain = Domain::open(&Config::default())?;
+        let domain = Domain::open(&verbs_config())?;
         if let Some(name) = device {
             let nic = domain.add_device(name, &NicOptions::default())?;
             // SAFETY: `Self` keeps the domain for as long as it makes registrations.

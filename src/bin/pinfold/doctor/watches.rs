@@ -12,13 +12,14 @@ use super::files::{read, sysfs};
 use super::finding::{Finding, Status, quoted};
 use super::system::{System, is_ofed_loaded};
 use crate::output::rounded_size;
+use crate::verbs_config::verbs_config;
 
 const DEVICE: &str = "/dev/pinfold";
 const MODULE: &str = "/sys/module/pinfold";
 
 /// Opens a domain that prints no counters. With no watch named, it chooses as a program's would.
 pub(super) fn open(watch: Option<Watch>) -> Result<Domain> {
-    let mut config = Config::default();
+    let mut config = verbs_config();
     (config.watch, config.stats) = (watch, Some(false));
     Domain::open(&config)
 }

@@ -11,6 +11,7 @@ use super::options::Options;
 use super::report::{EndReport, NicReport};
 use crate::kit::verbs::RawPd;
 use crate::kit::verbs::queue::{Port, PortChoice};
+use crate::verbs_config::verbs_config;
 
 pub(super) struct End {
     /// Watches nothing, so each lease registers. It borrows the other's protection domains, under
@@ -28,8 +29,8 @@ impl End {
     /// Opens `count` NICs, unless the options say which.
     pub(super) fn open(options: &Options, count: usize) -> Result<Self> {
         let nic_options = NicOptions::default().relaxed_ordering(options.relaxed_ordering);
-        let cached = Domain::open(&Config::default())?;
-        let mut config = Config::default();
+        let cached = Domain::open(&verbs_config())?;
+        let mut config = verbs_config();
         config.watch = Some(Watch::None);
         let uncached = Domain::open(&config)?;
         let nics = cached.add_all_devices(&nic_options).map_err(|error| match error.errno() {

@@ -7,6 +7,7 @@ use clap::ValueEnum;
 use pinfold::{Config, Domain, LinkLayer, NicOptions, Result, Watch};
 
 use super::monitor;
+use crate::verbs_config::verbs_config;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(super) enum RemoteKeys {
@@ -33,7 +34,7 @@ pub(super) struct Node {
 
 impl Node {
     pub(super) fn probe(mut config: Config, keys: RemoteKeys) -> Result<Self> {
-        config.stats = Some(false);
+        (config.stats, config.fabric) = (Some(false), verbs_config().fabric);
         // As the preload library does: an unmodified program reports no change.
         config.watch = config
             .watch

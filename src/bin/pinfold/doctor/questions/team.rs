@@ -3,7 +3,7 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use pinfold::rma::{Endpoint, MemoryKind, RemoteSegment, Segment, Team, TeamOptions, Transfer};
+use pinfold::rma::{Endpoint, MemoryKind, RemoteSegment, Segment, Team, TeamOptions};
 use pinfold::space::Space;
 use pinfold::{Domain, NicOptions, Result};
 
@@ -13,11 +13,15 @@ use super::pages::{LEN, Pages, new_bytes};
 
 type Question = (&'static str, fn(&Pair) -> Result<String>);
 
-pub(super) const QUESTIONS: [Question; 3] = [
+pub(super) const QUESTIONS: [Question; 4] = [
     ("do put and get reach a segment?", |pair| {
         put_and_get(pair, Space::Host)
     }),
     ("does a datagram arrive?", datagram),
+    (
+        "does a sleeping target take a notice and an atomic?",
+        notice_and_atomic,
+    ),
     (
         "does a put to a destroyed segment stay out of its successor?",
         destroyed_segment,
@@ -77,7 +81,7 @@ impl Pair {
         })
     }
 
-    /// Connects the two, and publishes any segment of the far rank's.
+    /// Publishes any segment of the far rank's.
     fn publish(&self, segment: Option<&Segment>) -> Result<()> {
         let ((to_far, from_near), (to_near, from_far)) = (mpsc::channel(), mpsc::channel());
         std::thread::scope(|scope| {
@@ -94,15 +98,6 @@ impl Pair {
         self.publish(Some(segment))?;
         self.near.team.remote(1, 0)
     }
-
-    /// The far rank serves a segment that it could not register. The peer time-out ends this.
-    fn finish(&self, mut transfer: Transfer) -> Result<()> {
-        while !transfer.test()? {
-            self.far.team.progress()?;
-            std::thread::yield_now();
-        }
-        Ok(())
-    }
 }
 
 pub(super) fn put_and_get(pair: &Pair, space: Space) -> Result<String> {
@@ -111,11 +106,11 @@ pub(super) fn put_and_get(pair: &Pair, space: Space) -> Result<String> {
     let (remote, endpoint) = (pair.expose(&far)?, &pair.near.endpoint);
     let ([sent, fetched], mut seen) = ([LEN; 2].map(new_bytes), vec![0; LEN]);
     near.write(0, &sent)?;
-    pair.finish(endpoint.start_put(&remote, 0, &near)?)?;
+    endpoint.put(&remote, 0, &near)?;
     far.read(0, &mut seen)?;
     require(seen == sent, "a put's bytes did not arrive")?;
     far.write(0, &fetched)?;
-    pair.finish(endpoint.start_get(&remote, 0, &near)?)?;
+    endpoint.get(&remote, 0, &near)?;
     near.read(0, &mut seen)?;
     require(seen == fetched, "a get's bytes did not arrive")?;
     Ok(match far.is_registered() {
@@ -130,6 +125,23 @@ fn datagram(pair: &Pair) -> Result<String> {
     pair.near.team.send(1, &sent)?;
     let received = pair.far.team.receive(&mut room, Duration::from_secs(5))?;
     require(received == Some((0, 8)) && sent == room, "it was lost")?;
+    Ok("yes".into())
+}
+
+fn notice_and_atomic(pair: &Pair) -> Result<String> {
+    let segment = MemoryKind::new(&pair.far.domain, Space::Host)?.allocate(8)?;
+    let (remote, endpoint) = (pair.expose(&segment)?, &pair.near.endpoint);
+    endpoint.put_and_notify(&remote, 0, &40u64.to_ne_bytes(), b"done")?;
+    let olds = [
+        endpoint.fetch_add(&remote, 0, 2)?,
+        endpoint.fetch_add(&remote, 0, 0)?,
+    ];
+    require(olds == [40, 42], "an atomic gave a wrong value")?;
+    let notice = pair.far.team.receive_notice(Duration::ZERO)?;
+    require(
+        notice.is_some_and(|notice| notice.bytes == b"done"),
+        "the notice was lost",
+    )?;
     Ok("yes".into())
 }
 
