@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use crate::hmem::{self, Kind};
 use crate::nic::access::Access;
-use crate::nic::registrar::{Registrar, Registration, Request};
+use crate::nic::registrar::{Keys, Registrar, Registration, Request};
 use crate::nic::verbs::NicInfo;
-use crate::sys::fabric::{Endpoint, FabricDomain, Iface, Info, Mr, Provider};
+use crate::sys::fabric::{Endpoint, FabricDomain, Iface, Info, Mr, Provider, Rights};
 use crate::sys::page::whole_pages;
 use crate::sys::populate::populate;
 use crate::sys::sync::lock;
@@ -120,8 +120,13 @@ impl Registrar for FabricNic {
                 )
             })?;
         }
+        let rights = Rights {
+            local_write: access.contains(Access::LOCAL_WRITE),
+            remote_read: access.contains(Access::REMOTE_READ),
+            remote_write: access.contains(Access::REMOTE_WRITE),
+        };
         // SAFETY: the caller's promise. The store drops a registrar after its last region.
-        let region = unsafe { self.domain.register(bytes, access, iface) }.map_err(|error| {
+        let region = unsafe { self.domain.register(bytes, rights, iface) }.map_err(|error| {
             match request.kind == Kind::System || error.errno() == libc::ENOMEM {
                 true => error,
                 false => self.cannot_reach(request.kind).context(error.cause()),
@@ -131,11 +136,11 @@ impl Registrar for FabricNic {
             // SAFETY: as above.
             unsafe { endpoint.adopt(&region) }?;
         }
-        let keys = region.keys();
+        let (lkey, rkey) = region.keys();
         if access.intersects(Access::REMOTE) && !self.domain.takes_addresses() {
-            lock(&self.starts).insert(keys.rkey, request.addr);
+            lock(&self.starts).insert(rkey, request.addr);
         }
-        Ok(Registration::new(keys, region.into_raw()))
+        Ok(Registration::new(Keys { lkey, rkey }, region.into_raw()))
     }
 
     unsafe fn deregister(&self, registration: Registration) {

@@ -10,7 +10,7 @@ use super::ffi::*;
 use super::info::Info;
 use super::library::Libfabric;
 use super::object::{Fid, operation};
-use crate::{Access, Keys, Result};
+use crate::Result;
 
 /// Keeps a region out of the `verbs` provider's cache, even if the program has turned that on.
 const OFI_MR_NOCACHE: u64 = 1 << 60;
@@ -22,6 +22,25 @@ pub(crate) enum Iface {
     Cuda(u32),
     Rocr,
     Ze(u32),
+}
+
+/// What may be done with a region, besides reading it locally.
+#[derive(Clone, Copy)]
+pub(crate) struct Rights {
+    pub(crate) local_write: bool,
+    pub(crate) remote_read: bool,
+    pub(crate) remote_write: bool,
+}
+
+impl Rights {
+    fn flags(self) -> u32 {
+        let flag = |is_set, flags| if is_set { flags } else { 0 };
+        // To a region that can send, `ofi_rxm` adds the right to be read by peers.
+        FI_WRITE
+            | flag(self.local_write, FI_READ | FI_RECV)
+            | flag(self.remote_read, FI_REMOTE_READ | FI_SEND)
+            | flag(self.remote_write, FI_REMOTE_WRITE)
+    }
 }
 
 pub(crate) struct FabricDomain {
@@ -80,7 +99,7 @@ impl FabricDomain {
     pub(crate) unsafe fn register(
         &self,
         bytes: Range<usize>,
-        access: Access,
+        rights: Rights,
         iface: Iface,
     ) -> Result<Mr> {
         /// Later releases have longer attributes.
@@ -98,7 +117,7 @@ impl FabricDomain {
         };
         let mut attributes = WithRoom(fi_mr_attr::default(), [0; 8]);
         let attr = &mut attributes.0;
-        (attr.mr_iov, attr.iov_count, attr.access) = (&range, 1, rights(access).into());
+        (attr.mr_iov, attr.iov_count, attr.access) = (&range, 1, rights.flags().into());
         (attr.iface, attr.device.cuda) = (iface, device as c_int);
         let (domain, key_bits) = (self.domain.as_ptr(), 8 * self.info.domain().mr_key_size);
         // Where the provider leaves keys to its caller they are random, so that none comes back.
@@ -129,24 +148,12 @@ impl FabricDomain {
     }
 }
 
-fn rights(access: Access) -> u32 {
-    let flag = |needs, flags| if access.intersects(needs) { flags } else { 0 };
-    // To a region that can send, `ofi_rxm` adds the right to be read by peers.
-    FI_WRITE
-        | flag(Access::LOCAL_WRITE, FI_READ | FI_RECV)
-        | flag(Access::REMOTE_READ, FI_REMOTE_READ | FI_SEND)
-        | flag(Access::REMOTE_WRITE, FI_REMOTE_WRITE)
-}
-
 impl Mr {
-    /// The local key is its descriptor.
-    pub(crate) fn keys(&self) -> Keys {
+    /// Its descriptor, and its remote key.
+    pub(crate) fn keys(&self) -> (u64, u64) {
         // SAFETY: the region is live.
         let region = unsafe { &*self.0.as_ptr() };
-        Keys {
-            lkey: region.mem_desc.expose_provenance() as u64,
-            rkey: region.key,
-        }
+        (region.mem_desc.expose_provenance() as u64, region.key)
     }
 
     pub(crate) fn into_raw(self) -> usize {

@@ -219,11 +219,22 @@ impl Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // Closing alone would not hang up a socket that a forked child still has open.
-        if matches!(self.peers, Peers::One { .. }) && !self.ep.is_inherited() {
-            let ep = self.ep.as_ptr();
+        /// A poll that finds nothing may still have handled a message of the provider's own.
+        const QUIET_POLLS: usize = 4;
+        let ep = self.ep.as_ptr();
+        match self.peers {
+            _ if self.ep.is_inherited() => {}
+            // Closing alone would not hang up a socket that a forked child still has open.
             // SAFETY: the endpoint is live.
-            let _ = unsafe { operation!((*ep).cm, shutdown(ep, 0)) };
+            Peers::One { .. } => _ = unsafe { operation!((*ep).cm, shutdown(ep, 0)) },
+            // `ofi_rxm` crashes if it finds a message while it closes.
+            Peers::Many(_) => {
+                let polls = (0..256).map(|_| self.completions.poll(|_, _| {}).unwrap_or(true));
+                polls
+                    .filter(|&is_empty| is_empty)
+                    .take(QUIET_POLLS)
+                    .for_each(drop);
+            }
         }
     }
 }

@@ -21,7 +21,7 @@ mod object;
 mod provider;
 
 pub(crate) use completions::Completions;
-pub(crate) use domain::{FabricDomain, Iface, Mr};
+pub(crate) use domain::{FabricDomain, Iface, Mr, Rights};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use events::{ConnectionEvent, ConnectionRequest, Events, Listener};
 pub(crate) use info::Info;
