@@ -14,3 +14,9 @@ pub(super) fn imported_class<'py>(
     let module = modules.get_item(module).ok()??;
     module.getattr(name).ok()?.cast_into().ok()
 }
+
+/// Unlike `isinstance`, it asks neither `__class__` nor a metaclass.
+pub(super) fn is_instance(object: &Bound<'_, PyAny>, class: &Bound<'_, PyType>) -> bool {
+    // SAFETY: both are alive.
+    unsafe { pyo3::ffi::PyObject_TypeCheck(object.as_ptr(), class.as_type_ptr()) != 0 }
+}

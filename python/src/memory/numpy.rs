@@ -12,7 +12,7 @@ use pyo3::{ffi, intern};
 
 use super::buffer::Export;
 use super::holders;
-use super::imported::imported_class;
+use super::imported::{imported_class, is_instance};
 use super::span::{Span, holds_objects};
 
 const OWNDATA: c_int = 4;
@@ -58,10 +58,7 @@ pub(super) struct Array<'a, 'py>(&'a Bound<'py, PyAny>);
 
 impl<'a, 'py> Array<'a, 'py> {
     pub(super) fn of(object: &'a Bound<'py, PyAny>) -> Option<Self> {
-        let class = array_class(object.py())?.as_type_ptr();
-        // SAFETY: both are alive. Unlike `isinstance`, this does not believe `__class__`.
-        let is_array = unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), class) } != 0;
-        is_array.then_some(Self(object))
+        is_instance(object, array_class(object.py())?).then_some(Self(object))
     }
 
     fn fields(&self) -> Fields {

@@ -7,7 +7,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyString, PyType};
 
 use super::holders;
-use super::imported::imported_class;
+use super::imported::{imported_class, is_instance};
 use super::span::{Span, foreign_device, not_shared, refusal, strided};
 
 pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> bool {
@@ -18,10 +18,9 @@ pub(super) fn is_tensor(object: &Bound<'_, PyAny>) -> bool {
     {
         let _ = CLASS.set(py, class.unbind());
     }
-    let is_subclass = |class: &Py<PyType>| object.get_type().is_subclass(class.bind(py));
     CLASS
         .get(py)
-        .is_some_and(|class| is_subclass(class).unwrap_or(false))
+        .is_some_and(|class| is_instance(object, class.bind(py)))
 }
 
 fn call<'py>(on: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<Bound<'py, PyAny>> {
