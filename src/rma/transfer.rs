@@ -68,6 +68,7 @@ impl Transfer {
     /// Waits until a put's bytes are visible at the target, and a get's are here.
     ///
     /// After an error, any part of the bytes may have moved. Either way its memory is free again.
+    /// Over a socket some may still arrive, until the target removes this peer or destroys the segment.
     pub fn wait(mut self) -> Result<()> {
         self.wait_timeout(Duration::MAX).map(drop)
     }

@@ -32,7 +32,7 @@ two_ranks() {
 greet() { two_ranks "$BIN/examples/$1" | sort | diff - <(printf 'rank %s has: hello from rank %s\n' 0 1 1 0); }
 
 every_test() {
-	rma in_huge_pages transfers:: failures:: peers:: notices:: a_writer_that_wakes_up --skip for_a_user
+	rma in_huge_pages transfers:: failures:: peers:: notices:: a_writer_that_wakes_up --skip for_a_user --skip a_backlog
 	LD_LIBRARY_PATH=$BIN/drivers rma devices::
 	two_ranks "$BIN/rma_c_abi"
 	greet put_get

@@ -1,12 +1,14 @@
 //! Two hosts, as network namespaces joined by two cables, and what happens between them over `tcp`.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
-use pinfold::rma::{RemoteSegment, Segment, TcpGather, Transfer};
+use nix::sys::resource::{Resource, setrlimit};
+use pinfold::rma::{Batch, RemoteSegment, Segment, TcpGather, Transfer};
 
 use crate::assert_fails;
 use crate::fabric::Node;
@@ -202,6 +204,48 @@ fn a_lost_cable_or_interface_leaves_the_other_working_for_old_and_new_teams() {
     });
 }
 
+fn open_files() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+#[test]
+fn a_program_that_a_team_starts_does_not_keep_its_port() {
+    isolated(|| {
+        let node = Node::new("listen=lo:7000");
+        node.team.export(&[]).unwrap();
+        let mut heir = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        drop(node);
+        let successor = Node::new("listen=lo:7000").team.export(&[]);
+        heir.wait().unwrap();
+        successor.unwrap();
+    });
+}
+
+#[test]
+fn a_target_with_no_file_to_spare_serves_its_peers_and_later_takes_new_ones() {
+    isolated(|| {
+        let ([near, far], mut late) = (["listen=lo"; 2].map(Node::new), Process::spawn(&[]));
+        let ((segment, bytes), own) = (far.offer(LEN), near.team.export(&[]).unwrap());
+        let remote = near.meet(&bytes);
+        near.endpoint.put(&remote, 0, b"first").unwrap();
+        late.offer("listen=lo");
+        setrlimit(Resource::RLIMIT_NOFILE, 256, 256).unwrap();
+        let hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/").ok()));
+        let mut batch = Batch::new();
+        batch.notify(far.team.add_peer(&own).unwrap(), b"").unwrap();
+        assert_fails(far.endpoint.run(batch), libc::EMFILE, "open an endpoint");
+        late.flood(&bytes);
+        thread::sleep(Duration::from_millis(200));
+        near.endpoint.put(&remote, 0, b"again").unwrap();
+        assert_holds(&segment, 0, b"again");
+        drop(hoard);
+        eventually("the late peer's bytes", || {
+            let mut byte = [0];
+            segment.read(0, &mut byte).is_ok() && byte == [1]
+        });
+    });
+}
+
 fn listeners() -> Vec<SocketAddr> {
     let table = shell("ss -Hltn");
     let address = |row: &str| row.split_whitespace().nth(3).unwrap().parse().unwrap();
@@ -234,11 +278,10 @@ fn a_team_listens_only_where_it_is_told_and_only_once_it_has_exported() {
                 open(&format!("fabric=tcp listen={wrong}")).add_all_devices(&Default::default());
             assert_fails(added, libc::ENODEV, "near0 (10.9.0.1)");
         }
-        assert_fails(
-            open("fabric=tpc").add_all_devices(&Default::default()),
-            libc::ENODEV,
-            "\"tcp\"",
-        );
+        for wrong in ["tpc", "ofi_rxm", "^shm"] {
+            let added = open(&format!("fabric={wrong}")).add_all_devices(&Default::default());
+            assert_fails(added, libc::ENODEV, "\"tcp\"");
+        }
 
         let (mut elsewhere, near) = (host.spawn(), Node::new("listen=near0"));
         let remote = near.meet(&elsewhere.offer("listen=lo"));
@@ -264,7 +307,7 @@ fn strays_at_a_teams_port_get_nothing_and_hold_up_nobody() {
     isolated(|| {
         let [near, far] = ["listen=lo"; 2].map(Node::new);
         let (segment, bytes) = far.offer(1000);
-        let port = listeners()[0];
+        let (port, files) = (listeners()[0], open_files());
         let strays = Vec::from_iter((0..200).map(|number| {
             let mut stray = TcpStream::connect(port).unwrap();
             stray.write_all(&pattern(number, number % 2 * 300)).unwrap();
@@ -275,7 +318,7 @@ fn strays_at_a_teams_port_get_nothing_and_hold_up_nobody() {
             .unwrap();
         assert_holds(&segment, 0, &pattern(1, 1000));
         assert_eq!(far.team.stats().connections, 1);
-        for mut talker in strays.into_iter().skip(1).step_by(2) {
+        for mut talker in strays.iter().skip(1).step_by(2) {
             talker.set_read_timeout(Some(PATIENCE)).unwrap();
             let hung_up = talker.read(&mut [0]).or_else(|error| match error.kind() {
                 std::io::ErrorKind::ConnectionReset => Ok(0),
@@ -283,5 +326,9 @@ fn strays_at_a_teams_port_get_nothing_and_hold_up_nobody() {
             });
             assert_eq!(hung_up.unwrap(), 0);
         }
+        // The strays' own ends, and the two of the link.
+        eventually("the silent ones take no file", || {
+            open_files() <= files + strays.len() + 4
+        });
     });
 }

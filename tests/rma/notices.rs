@@ -177,6 +177,26 @@ fn the_descriptor_is_readable_while_something_waits() {
 }
 
 #[test]
+fn a_short_transfer_passes_a_backlog_of_long_ones() {
+    const LEN: usize = 1 << 20;
+    let [near, far] = [""; 2].map(Node::new);
+    let (_segment, bytes) = far.offer(LEN + 8);
+    let (remote, source) = (near.meet(&bytes), near.kind.allocate(LEN).unwrap());
+    let mut batch = Batch::new();
+    for _ in 0..10_000 {
+        batch.put(&remote, 8, &source).unwrap();
+    }
+    let mut bulk = near.endpoint.start(batch).unwrap();
+    assert_eq!(
+        [1, 0].map(|value| near.endpoint.fetch_add(&remote, 0, value).unwrap()),
+        [0, 1]
+    );
+    assert!(!bulk.test().unwrap());
+    near.team.close();
+    assert_fails(bulk.wait(), libc::ECANCELED, "closed");
+}
+
+#[test]
 fn atomics_of_peers_and_of_the_owner_never_meet() {
     const EACH: u64 = 200;
     let owner = Node::new("");

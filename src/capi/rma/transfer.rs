@@ -193,6 +193,7 @@ pub unsafe extern "C" fn pinfold_test(
 }
 
 /// Waits for a transfer, and gives its outcome. After an error any part of the bytes may have moved.
+/// Over a socket some may still arrive, until the target removes this peer or destroys the segment.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinfold_wait(
     team: *mut pinfold_team,

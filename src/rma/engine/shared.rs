@@ -157,6 +157,9 @@ impl Shared {
         change: impl FnOnce(&mut EngineState) -> T,
     ) -> (bool, T) {
         let mut locked = self.lock();
+        // After the process has been stopped, links may have ended that the thread has yet to hear of.
+        let is_overdue = |deadline: Instant| deadline.elapsed() > LONGEST_SLEEP;
+        let polls = polls || locked.state.next_deadline().is_some_and(is_overdue);
         let moved = polls && locked.state.poll();
         if polls {
             locked = self.run_tasks(locked);

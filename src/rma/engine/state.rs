@@ -297,6 +297,9 @@ impl EngineState {
 
     fn handle(&mut self, nic: Nic, event: Event) {
         let (serial, handled) = match event {
+            Event::Warning(text) => {
+                return self.resources.agenda.log(log::Level::Warn, text.into());
+            }
             Event::Call(_) if self.is_closed => return,
             Event::Call(call) => return self.target.answer(nic, call, &mut self.resources),
             Event::Connected(serial, answer) => match self.side_of(serial) {

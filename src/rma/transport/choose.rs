@@ -1,9 +1,10 @@
 //! Choosing the NICs that a team runs on.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::connected::ConnectedRail;
+use super::fabric::BOOT;
 use super::interface::Rail;
 use super::mailbox::MailboxRail;
 use super::unconnected::Unconnected;
@@ -77,6 +78,7 @@ fn open_rail(
         Error::invalid(format!("{nic} is not a domain of the fabric {provider}"))
             .remedy("name no NICs, or add them with PINFOLD_FABRIC set")
     })?;
+    LazyLock::force(&BOOT);
     match fabric.domain().info().is_connected() {
         true => ConnectedRail::open(fabric),
         false => MailboxRail::open(domain, nic, Unconnected::new(fabric)?),

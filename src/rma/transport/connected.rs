@@ -2,8 +2,12 @@
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::fabric::{FabricQueue, Scope};
 use super::interface::{Call, Channel, Event, Queue, Rail, Serial};
@@ -18,7 +22,36 @@ use crate::{ErrorKind, Result};
 /// For a provider that has no descriptor to sleep on.
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
+/// With no file to spare, a waiting call cannot be taken and keeps the listener readable. That is
+/// looked for once in this many sleeps, and the listener is then only polled, at this interval.
+const SLEEPS_BETWEEN_CHECKS: u32 = 64;
+const INTERVAL_WITH_NO_FILES: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+struct FileShortage {
+    sleeps: AtomicU32,
+    is_present: AtomicBool,
+    is_unreported: AtomicBool,
+}
+
+impl FileShortage {
+    fn check(&self) -> bool {
+        let was_present = self.is_present.load(Relaxed);
+        let is_due = was_present
+            || self
+                .sleeps
+                .fetch_add(1, Relaxed)
+                .is_multiple_of(SLEEPS_BETWEEN_CHECKS);
+        let is_present = is_due && EventFd::from_flags(EfdFlags::EFD_CLOEXEC).is_err();
+        self.is_present.store(is_present, Relaxed);
+        self.is_unreported
+            .fetch_or(is_present && !was_present, Relaxed);
+        is_present
+    }
+}
+
 struct Queues {
+    shortage: FileShortage,
     /// With the address that it gives to peers.
     listener: Mutex<Option<(Listener, Vec<u8>)>>,
     events: Arc<Events>,
@@ -56,6 +89,7 @@ pub(super) struct ConnectedRail(Arc<Queues>);
 impl ConnectedRail {
     pub(super) fn open(nic: Arc<FabricNic>) -> Result<Arc<dyn Rail>> {
         Ok(Arc::new(Self(Arc::new(Queues {
+            shortage: FileShortage::default(),
             listener: Mutex::default(),
             events: Events::new(nic.domain())?,
             completions: Completions::new(nic.domain())?,
@@ -132,6 +166,11 @@ impl Rail for ConnectedRail {
     }
 
     unsafe fn poll(&self, events: &mut Vec<Event>) -> Result<bool> {
+        if self.0.shortage.is_unreported.swap(false, Relaxed) {
+            events.push(Event::Warning(
+                "no peer can connect, since no file can be opened; raise `ulimit -n`",
+            ));
+        }
         if !self.0.poll_completions(events)? {
             return Ok(false);
         }
@@ -151,14 +190,22 @@ impl Rail for ConnectedRail {
             completions,
             ..
         } = &*self.0;
-        let Some(both) = completions.fd().zip(events.fd()) else {
+        let Some((of_completions, of_events)) = completions.fd().zip(events.fd()) else {
             return Ok(POLL_INTERVAL);
         };
-        fds.extend(<[RawFd; 2]>::from(both));
-        Ok(match events.may_sleep() && completions.may_sleep() {
-            true => Duration::MAX,
-            false => Duration::ZERO,
-        })
+        let has_no_files = self.0.shortage.check();
+        fds.extend(
+            [of_completions]
+                .into_iter()
+                .chain((!has_no_files).then_some(of_events)),
+        );
+        Ok(
+            match (has_no_files || events.may_sleep()) && completions.may_sleep() {
+                true if has_no_files => INTERVAL_WITH_NO_FILES,
+                true => Duration::MAX,
+                false => Duration::ZERO,
+            },
+        )
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 
 use super::interface::Queue;
 use crate::rma::errors::garbled;
@@ -57,6 +58,11 @@ impl Queue for FabricQueue {
     }
 }
 
+/// Tells this machine from others. A rail reads it as it opens, since later there may be no file to spare.
+pub(super) static BOOT: LazyLock<u32> = LazyLock::new(|| {
+    crc32fast::hash(&fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default())
+});
+
 /// From where an address means anything.
 #[derive(Clone, Copy)]
 pub(super) enum Scope {
@@ -69,12 +75,11 @@ pub(super) enum Scope {
 impl Scope {
     /// The same for processes that are in it together.
     fn identity(self) -> u32 {
-        let boot = || fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let namespace = || fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
         match self {
             Self::Anywhere => 0,
-            Self::Loopback => crc32fast::hash(&boot()) ^ namespace() as u32,
-            Self::Machine => crc32fast::hash(&boot()),
+            Self::Loopback => *BOOT ^ namespace() as u32,
+            Self::Machine => *BOOT,
         }
     }
 

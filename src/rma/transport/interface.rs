@@ -42,6 +42,8 @@ pub(in crate::rma) enum Event {
     /// A call was accepted. The bytes are for [`Channel::complete`].
     Connected(Serial, Vec<u8>),
     Closed(Serial, Error),
+    /// For the log.
+    Warning(&'static str),
 }
 
 impl Event {

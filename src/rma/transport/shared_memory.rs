@@ -4,21 +4,8 @@
 //! of a peer whose region had gone. Such an endpoint is leaked. It does nothing unless it is polled.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 
 use crate::sys::fabric::Endpoint;
-use crate::sys::fork::PerProcess;
-
-static MAILBOXES: PerProcess<AtomicUsize> = PerProcess::new();
-
-pub(super) fn count_mailbox() {
-    MAILBOXES.get().fetch_add(1, SeqCst);
-}
-
-pub(super) fn may_have_peers_in_this_process() -> bool {
-    MAILBOXES.get().load(SeqCst) > 1
-}
 
 /// The file of an endpoint whose address is such as `fi_shm://1234:0:7`.
 fn region_of(address: &[u8]) -> Option<PathBuf> {
@@ -31,6 +18,11 @@ fn region_of(address: &[u8]) -> Option<PathBuf> {
 
 pub(super) fn has_region(address: &[u8]) -> bool {
     region_of(address).is_some_and(|file| file.exists())
+}
+
+pub(super) fn is_of_this_process(address: &[u8]) -> bool {
+    let start = format!("/dev/shm/{}:", std::process::id());
+    region_of(address).is_some_and(|file| file.to_string_lossy().starts_with(&start))
 }
 
 pub(super) fn leak(endpoint: Endpoint) {

@@ -29,8 +29,9 @@ type Polled = Arc<Mutex<Vec<Arc<Completions>>>>;
 pub(super) struct End {
     queue: ManuallyDrop<FabricQueue>,
     polled: Polled,
-    /// On `shm`: whether it may know of a peer whose region had gone.
-    knows_of_the_dead: Option<bool>,
+    is_shared_memory: bool,
+    /// See [`shared_memory`].
+    must_leak: bool,
 }
 
 impl End {
@@ -40,13 +41,14 @@ impl End {
         Ok(Self {
             queue: ManuallyDrop::new(FabricQueue::new(endpoint, info)),
             polled: Arc::clone(polled),
-            knows_of_the_dead: nic.provider().uses_shared_memory().then_some(false),
+            is_shared_memory: nic.provider().uses_shared_memory(),
+            must_leak: false,
         })
     }
 
     fn route_to(&self, address: &[u8]) -> Result<u64> {
         let route = self.queue.endpoint.route_to(address)?;
-        match self.knows_of_the_dead.is_some() && !shared_memory::has_region(address) {
+        match self.is_shared_memory && !shared_memory::has_region(address) {
             true => Err(peer_has_ended()),
             false => Ok(route),
         }
@@ -58,10 +60,7 @@ impl Drop for End {
         // SAFETY: the field is not used again.
         let FabricQueue { endpoint, .. } = unsafe { ManuallyDrop::take(&mut self.queue) };
         lock(&self.polled).retain(|queue| !Arc::ptr_eq(queue, endpoint.completions()));
-        if self
-            .knows_of_the_dead
-            .is_some_and(|knows| knows || shared_memory::may_have_peers_in_this_process())
-        {
+        if self.must_leak {
             shared_memory::leak(endpoint);
         }
     }
@@ -88,10 +87,7 @@ impl Unconnected {
             .transpose()?;
         let mut mailbox = End::open(&nic, placed.as_ref().unwrap_or(info), 0, &polled)?;
         // Anyone may write to it, and be gone before the letter is read.
-        if let Some(knows) = &mut mailbox.knows_of_the_dead {
-            *knows = true;
-            shared_memory::count_mailbox();
-        }
+        mailbox.must_leak = mailbox.is_shared_memory;
         let scope = match info.source() {
             Some(own) if own.ip().is_loopback() => Scope::Loopback,
             _ if nic.provider().uses_shared_memory() => Scope::Machine,
@@ -147,8 +143,10 @@ impl Network for Unconnected {
 
     fn join(end: &mut End, other: &[u8]) -> Result<()> {
         let mut other = Reader::new(other, garbled);
-        let route = end.route_to(other.prefixed()?);
-        end.knows_of_the_dead = end.knows_of_the_dead.map(|_| route.is_err());
+        let address = other.prefixed()?;
+        let route = end.route_to(address);
+        end.must_leak =
+            end.is_shared_memory && (route.is_err() || shared_memory::is_of_this_process(address));
         end.queue.routes = [route?; 2];
         if let of_regions @ [_, ..] = other.rest() {
             end.queue.routes[1] = end.route_to(of_regions)?;

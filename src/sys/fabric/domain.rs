@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use super::ffi::*;
 use super::info::Info;
 use super::library::Libfabric;
-use super::object::{Fid, operation};
+use super::object::{Fid, check, operation};
 use crate::Result;
 
 /// Keeps a region out of the `verbs` provider's cache, even if the program has turned that on.
@@ -66,12 +66,19 @@ impl FabricDomain {
             let domain = Fid::open(&format!("open {}", info.name()), |out| {
                 operation!((*parent).ops, domain(parent, info.as_ptr(), out, none))
             })?;
-            let is_verbs = libc::strncmp((*attributes).prov_name, c"verbs".as_ptr(), 5) == 0;
+            let provider = info.provider();
+            if provider == "cxi" {
+                use_descriptors(&domain)?;
+            }
             Ok(Self {
                 domain,
                 fabric,
                 info,
-                mr_flags: if is_verbs { OFI_MR_NOCACHE } else { 0 },
+                mr_flags: if provider.starts_with("verbs") {
+                    OFI_MR_NOCACHE
+                } else {
+                    0
+                },
             })
         }
     }
@@ -146,6 +153,31 @@ impl FabricDomain {
         // SAFETY: both are live.
         unsafe { operation!((*fabric).ops, trywait(fabric, &mut queue, 1)) == 0 }
     }
+}
+
+/// Unless it is told this, `cxi` ignores local keys, and pins each request's buffer anew.
+fn use_descriptors(domain: &Fid<fid_domain>) -> Result<()> {
+    /// The start of `struct fi_cxi_dom_ops`.
+    #[repr(C)]
+    struct CxiOperations {
+        _others: [usize; 2],
+        enable_hybrid_mr_desc: Option<unsafe extern "C" fn(*mut fid, bool) -> c_int>,
+    }
+    let (own, name, mut table) = (domain.fid(), c"dom_ops_v3".as_ptr(), ptr::null_mut());
+    // SAFETY: the domain is live, and where the provider knows this name, it gives such a table.
+    let enabled = unsafe {
+        match operation!(
+            (*own).ops,
+            ops_open(own, name, 0, &mut table, ptr::null_mut())
+        ) {
+            0 => operation!(
+                table.cast::<CxiOperations>(),
+                enable_hybrid_mr_desc(own, true)
+            ),
+            refused => refused,
+        }
+    };
+    check(enabled, "have cxi use local keys").map(drop)
 }
 
 impl Mr {

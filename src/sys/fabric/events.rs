@@ -8,6 +8,7 @@ use super::domain::FabricDomain;
 use super::ffi::*;
 use super::info::Info;
 use super::object::{Fid, check, failure, operation};
+use super::socket::harden_listener;
 use crate::{Error, Result};
 
 /// The most that any provider sends with a request to connect.
@@ -134,6 +135,9 @@ impl Listener {
                 operation!((*pep.as_ptr()).cm, listen(pep.as_ptr())),
                 "listen",
             )?;
+            if let Some(address) = Info::parse_address(&pep.address((*pep.as_ptr()).cm)?) {
+                harden_listener(address);
+            }
             Ok(Self {
                 pep,
                 _events: Arc::clone(events),

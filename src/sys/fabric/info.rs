@@ -23,24 +23,24 @@ unsafe impl Sync for Info {}
 
 impl Info {
     /// The provider's offers, best first, and never none.
-    ///
-    /// Connected endpoints come first, where it has them: they are the lightest, and they tell when
-    /// a peer has gone.
     pub(crate) fn find(provider: &Provider) -> Result<Vec<Self>> {
         let library = Libfabric::load(provider)?;
-        let kinds = [FI_EP_MSG, FI_EP_RDM].into_iter();
-        for kind in kinds.skip(provider.is_layered().into()) {
-            for hmem in [FI_HMEM, 0].into_iter().skip(provider.is_software().into()) {
-                let found = Self::list(library, Some(&Self::hints(provider, kind, hmem)?))?;
-                if !found.is_empty() {
-                    return Ok(found);
-                }
+        let kind = if provider.is_connected() {
+            FI_EP_MSG
+        } else {
+            FI_EP_RDM
+        };
+        for hmem in [FI_HMEM, 0].into_iter().skip(provider.is_software().into()) {
+            let mut found = Self::list(library, Some(&Self::hints(provider, kind, hmem)?))?;
+            // A name such as `ofi_rxm` alone matches others, of which nothing would then be known.
+            found.retain(|info| info.provider().split(';').next() == Some(provider.core()));
+            if !found.is_empty() {
+                return Ok(found);
             }
         }
         let mut others: Vec<_> = (Self::list(library, None)?.iter())
             .filter(|info| info.get().caps & u64::from(FI_RMA) != 0)
-            // SAFETY: the attributes and their strings belong to the info.
-            .map(|info| unsafe { text((*info.get().fabric_attr).prov_name) })
+            .map(Self::provider)
             .collect();
         others.sort();
         others.dedup();
@@ -50,7 +50,7 @@ impl Info {
         );
         Err(
             Error::new(ErrorKind::Unavailable, libc::ENODEV, cause).remedy(format!(
-                "set PINFOLD_FABRIC to one of {others:?}, or see why with FI_LOG_LEVEL=info"
+                "set PINFOLD_FABRIC to one of {others:?}, unset FI_PROVIDER, or see why with FI_LOG_LEVEL=info"
             )),
         )
     }
@@ -144,6 +144,11 @@ impl Info {
     fn endpoint(&self) -> &fi_ep_attr {
         // SAFETY: as above.
         unsafe { &*self.get().ep_attr }
+    }
+
+    pub(super) fn provider(&self) -> String {
+        // SAFETY: the attributes and their strings belong to the info.
+        unsafe { text((*self.get().fabric_attr).prov_name) }
     }
 
     /// Its domain's: a network interface or an RDMA device.

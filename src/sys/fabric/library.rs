@@ -13,8 +13,8 @@ use crate::{Error, ErrorKind, Result};
 
 const SONAME: &str = "libfabric.so.1";
 const OLDEST_API: u32 = 1 << 16 | 11;
-/// That of the bindings.
-const NEWEST_API: u32 = 1 << 16 | 17;
+/// Its structs are still those of the bindings. With an older one, `efa` leaves the NIC's RDMA off.
+const NEWEST_API: u32 = 1 << 16 | 18;
 
 /// What a provider must be told. libfabric reads these once, at its first call, and has no other way.
 fn variables(provider: &Provider) -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -22,9 +22,15 @@ fn variables(provider: &Provider) -> impl Iterator<Item = (&'static str, &'stati
         // Its own registration cache, which also patches the process.
         (!provider.is_software(), "FI_MR_CACHE_MAX_COUNT", "0"),
         // Otherwise a peer that was given up for dead could still write this process's memory.
-        (provider.uses_shared_memory(), "FI_SHM_DISABLE_CMA", "1"),
+        (
+            matches!(provider.core(), "shm" | "efa"),
+            "FI_SHM_DISABLE_CMA",
+            "1",
+        ),
         // Otherwise each endpoint's completion queue has room for thousands of peers.
         (provider.is_layered(), "FI_UNIVERSE_SIZE", "64"),
+        // Otherwise each endpoint over `tcp` posts 4,096 receives.
+        (provider.is_layered(), "FI_OFI_RXM_MSG_RX_SIZE", "128"),
     ];
     let needed = all
         .into_iter()

@@ -19,6 +19,7 @@ mod info;
 mod library;
 mod object;
 mod provider;
+mod socket;
 
 pub(crate) use completions::Completions;
 pub(crate) use domain::{FabricDomain, Iface, Mr, Rights};

@@ -13,8 +13,14 @@ impl Provider {
         (!matches!(name.as_str(), "" | "verbs")).then_some(Self(name))
     }
 
-    fn core(&self) -> &str {
+    /// The layer that moves the bytes.
+    pub(super) fn core(&self) -> &str {
         self.0.split(';').next().unwrap_or_default()
+    }
+
+    /// Whether its connected endpoints are used. They are the lightest, and tell when a peer has gone.
+    pub(super) fn is_connected(&self) -> bool {
+        matches!(self.0.as_str(), "tcp" | "net")
     }
 
     pub(super) fn is_layered(&self) -> bool {

@@ -308,13 +308,19 @@ impl Initiator {
             (part.abandoned, part.failures) = (Some(serial), part.failures + 1);
             let may_redial = !is_down && part.failures <= REDIALS;
             let may_repeat = progress.error.is_none() && !progress.is_unrepeatable;
-            match may_repeat && (may_redial || part.change_nic(down)) {
-                true => resources.jobs.unplaced.push_back(part),
-                false => resources.jobs.end_hold(
-                    part.job,
-                    Err(progress.error.unwrap_or_else(|| error.clone())),
-                ),
+            if may_repeat && (may_redial || part.change_nic(down)) {
+                resources.jobs.unplaced.push_back(part);
+                continue;
             }
+            let error = progress
+                .error
+                .unwrap_or_else(|| match progress.is_unrepeatable {
+                    true => error
+                        .clone()
+                        .context("an atomic or a notice may or may not have taken effect"),
+                    false => error.clone(),
+                });
+            resources.jobs.end_hold(part.job, Err(error));
         }
     }
 }

@@ -9,6 +9,7 @@ use crate::Result;
 use crate::rma::engine::frame::Frame;
 use crate::rma::engine::link::Link;
 use crate::rma::engine::part::{Part, Step};
+use crate::rma::engine::pool::CHUNK;
 use crate::rma::engine::resources::Resources;
 use crate::rma::engine::task::Chunk;
 use crate::rma::errors::garbled;
@@ -22,8 +23,11 @@ pub(super) struct Outbound {
     pub(super) patience: Duration,
     parts: BTreeMap<u64, Part>,
     last_part: u64,
-    /// Parts with more to issue, oldest first: blocks, and notices, which a slow target holds up.
-    waiting: [VecDeque<u64>; 2],
+    /// Parts with more to issue, oldest first: short ones, long ones, and notices. So none waits for
+    /// all of a backlog of bulk, or for a target that is slow to take its notices.
+    waiting: [VecDeque<u64>; 3],
+    /// The queue that was last served first.
+    turn: usize,
     /// Revoked segments, each with the number of the first request that cannot have its keys.
     revoked: VecDeque<(u64, usize)>,
     last_abandoned: Option<Serial>,
@@ -38,6 +42,7 @@ impl Outbound {
             parts: BTreeMap::new(),
             last_part: 0,
             waiting: Default::default(),
+            turn: 0,
             revoked: VecDeque::new(),
             last_abandoned: None,
         }
@@ -61,14 +66,20 @@ impl Outbound {
             self.last_abandoned = part.abandoned;
         }
         // All at once, so that a part with many segments waits for one round trip.
+        let mut len = 0;
         for step in &part.steps {
             if let Step::Stripe(stripe) = step {
                 self.traffic.ask_for_keys(stripe);
+                len += stripe.local.len;
             }
         }
         self.last_part += 1;
-        let is_notice = matches!(part.steps.first(), Some(Step::Notice(_)));
-        self.waiting[usize::from(is_notice)].push_back(self.last_part);
+        let queue = match len {
+            1..=CHUNK => 0,
+            0 => 2,
+            _ => 1,
+        };
+        self.waiting[queue].push_back(self.last_part);
         self.parts.insert(self.last_part, part);
     }
 
@@ -81,7 +92,8 @@ impl Outbound {
             self.revoked.pop_front();
         }
         self.traffic.link.enqueue_messages();
-        for queue in 0..self.waiting.len() {
+        self.turn ^= 1;
+        for queue in [self.turn, self.turn ^ 1, 2] {
             while let Some(&id) = self.waiting[queue].front()
                 && self.issue(id, resources)
             {
