@@ -8,7 +8,7 @@ use std::sync::{Arc, RwLock};
 use super::announcement::Announcement;
 use super::errors::{garbled, never_published, no_endpoint, peer_is_gone};
 use super::nic_set::NicSet;
-use super::peer::{Identity, Peer, PeerId, Sender};
+use super::peer::{Identity, Origin, Peer, PeerId};
 use super::remote::RemoteSegment;
 use super::segment::WeakSegment;
 use super::status::{SegmentInfo, Status};
@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// By endpoint: this rank's own segments.
 pub(super) type OwnSegments = [Option<Arc<WeakSegment>>];
+
+/// A peer, and the rank that it has lost.
+type Former = (PeerId, u32);
 
 struct Entry {
     peer: Arc<Peer>,
@@ -105,7 +108,11 @@ impl Directory {
     }
 
     /// Gives a sender that has no rank the next.
-    pub(super) fn rank_of(&self, sender: Sender) -> u32 {
+    pub(super) fn rank_of(&self, origin: Origin) -> u32 {
+        let sender = match origin {
+            Origin::Peer(sender) => sender,
+            Origin::Former(rank) => return rank,
+        };
         let of_job = sender.rank.filter(|&rank| rank < self.size);
         of_job
             .or_else(|| read_lock(&self.table).ranks.get(&sender.id).copied())
@@ -120,7 +127,7 @@ impl Directory {
     }
 
     /// Adds or updates the peer that has exported this. Gives its rank, and the peer that it replaces.
-    pub(super) fn add(&self, announced: Announcement) -> Result<(u32, Option<PeerId>)> {
+    pub(super) fn add(&self, announced: Announcement) -> Result<(u32, Option<Former>)> {
         let (identity, _) = announced.identity.as_ref().ok_or_else(garbled)?;
         let (mut table, name) = (write_lock(&self.table), identity.name.clone());
         let namesake = name
@@ -162,7 +169,7 @@ impl Directory {
         &self,
         all: Vec<Option<Announcement>>,
         own: &OwnSegments,
-    ) -> Result<Vec<PeerId>> {
+    ) -> Result<Vec<Former>> {
         let (mut table, mut replaced) = (write_lock(&self.table), Vec::new());
         for (announced, rank) in all.into_iter().zip(0..) {
             let own = if rank == self.own_rank { own } else { &[] };
@@ -179,7 +186,7 @@ impl Directory {
         Ok(replaced)
     }
 
-    pub(super) fn remove(&self, rank: u32) -> Result<PeerId> {
+    pub(super) fn remove(&self, rank: u32) -> Result<Former> {
         if rank == self.own_rank {
             return Err(Error::invalid(format!("rank {rank} is this process"))
                 .remedy("close the team instead"));
@@ -195,7 +202,7 @@ impl Directory {
         rank: u32,
         announced: Announcement,
         own: &OwnSegments,
-    ) -> Result<Option<PeerId>> {
+    ) -> Result<Option<Former>> {
         let (
             Announcement {
                 version,
@@ -249,7 +256,7 @@ impl Table {
         })
     }
 
-    fn remove(&mut self, rank: u32) -> Option<PeerId> {
+    fn remove(&mut self, rank: u32) -> Option<Former> {
         let id = match self.entries.remove(&rank) {
             Some(Entry { peer, .. }) => {
                 peer.mark_gone(peer_is_gone(rank));
@@ -265,7 +272,7 @@ impl Table {
         if self.ranks.get(&id) == Some(&rank) {
             self.ranks.remove(&id);
         }
-        Some(id)
+        Some((id, rank))
     }
 }
 

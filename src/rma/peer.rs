@@ -35,6 +35,14 @@ pub(super) struct Sender {
     pub(super) rank: Option<u32>,
 }
 
+/// Who has sent a notice or a datagram.
+#[derive(Clone, Copy)]
+pub(super) enum Origin {
+    Peer(Sender),
+    /// The rank of one that has since been removed or replaced.
+    Former(u32),
+}
+
 /// What stays the same for as long as a team lives.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Identity {

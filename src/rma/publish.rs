@@ -2,7 +2,6 @@
 
 use super::announcement::Announcement;
 use super::describe::describe;
-use super::errors::peer_has_ended;
 use super::gather::{AllGather, Exchange};
 use super::member::{LastPublish, Member};
 use crate::Result;
@@ -64,9 +63,7 @@ fn exchange(
     };
     let all = bodies.into_iter().map(read).collect::<Result<_>>()?;
     for replaced in member.directory.update_job(all, &own)? {
-        member
-            .engine
-            .change(|engine| engine.hang_up_on(replaced, &peer_has_ended()))?;
+        member.engine.change(|engine| engine.hang_up_on(replaced))?;
     }
     Ok(LastPublish {
         history: history.finalize(),

@@ -10,7 +10,7 @@ use super::bindings::EndpointState;
 use super::describe::describe;
 use super::endpoint::{Binding, Endpoint};
 use super::engine::EngineState;
-use super::errors::{no_fabric, peer_has_ended, peer_is_gone};
+use super::errors::no_fabric;
 use super::gather::AllGather;
 use super::member::Member;
 use super::nic_set::NicSet;
@@ -138,9 +138,7 @@ impl Team {
         self.0.check_fabric(&announced)?;
         let (rank, replaced) = self.0.directory.add(announced)?;
         if let Some(replaced) = replaced {
-            self.0
-                .engine
-                .change(|engine| engine.hang_up_on(replaced, &peer_has_ended()))?;
+            self.0.engine.change(|engine| engine.hang_up_on(replaced))?;
         }
         Ok(rank)
     }
@@ -154,9 +152,7 @@ impl Team {
         if rank < self.size() {
             lock(&self.0.last_publish).take();
         }
-        self.0
-            .engine
-            .change(|engine| engine.hang_up_on(peer, &peer_is_gone(rank)))
+        self.0.engine.change(|engine| engine.hang_up_on(peer))
     }
 
     /// Looks up the segment that a rank has published on one of its endpoints. If there is none,

@@ -268,6 +268,7 @@ fn a_team_listens_only_where_it_is_told_and_only_once_it_has_exported() {
             found
         };
         assert_eq!(listens_on(""), ["127.0.0.1"]);
+        assert_eq!(listens_on("listen=localhost"), ["127.0.0.1"]);
         assert_eq!(listens_on("listen=NEAR1"), ["10.9.1.1"]);
         assert_eq!(
             listens_on("listen=10.9.0.1:7000,[::1]"),

@@ -78,7 +78,17 @@ fn a_later_team_of_the_same_name_replaces_the_earlier() {
         [&old, &new].map(|node| node.offer(3));
     let to_old = near.meet(&old_bytes);
     near.endpoint.put(&to_old, 0, b"old").unwrap();
+    let (mut farewell, to_near) = (
+        Batch::new(),
+        old.team.add_peer(&near.team.export(&[]).unwrap()),
+    );
+    farewell.notify(to_near.unwrap(), b"").unwrap();
+    old.endpoint.run(farewell).unwrap();
     let to_new = near.meet(&new_bytes);
+    assert_eq!(
+        near.team.receive_notice(PATIENCE).unwrap().unwrap().rank,
+        to_old.rank()
+    );
     assert_ne!(to_old.rank(), to_new.rank());
     assert_fails(
         near.endpoint.put(&to_old, 0, b"bad"),

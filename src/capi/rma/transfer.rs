@@ -6,6 +6,7 @@ use super::handles;
 use super::team::pinfold_team;
 use crate::capi::boundary::{call, input, items, nic_list, output};
 use crate::rma::{Batch, Sink, Source, Transfer};
+use crate::sys::gpu::loaded::Loaded;
 use crate::{Error, Result};
 
 /// A transfer that has started. It is never 0, and ends with the call that gives its outcome.
@@ -69,11 +70,13 @@ impl pinfold_team {
                 .remedy("use PINFOLD_PUT or PINFOLD_GET, and 0")),
             }
         };
-        for (index, block) in blocks.iter().enumerate() {
-            add(block).map_err(|error| match blocks.len() {
-                1 => error,
-                _ => error.context(format_args!("block {index}")),
-            })?;
+        match blocks {
+            [only] => add(only)?,
+            _ => Loaded::once_for(|| {
+                blocks.iter().enumerate().try_for_each(|(index, block)| {
+                    add(block).map_err(|error| error.context(format_args!("block {index}")))
+                })
+            })?,
         }
         Ok(batch)
     }

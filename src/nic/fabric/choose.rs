@@ -1,6 +1,6 @@
 //! Choosing among a provider's domains. Those that are network interfaces are used only by name.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::registrar::FabricNic;
 use crate::sys::fabric::{Info, Provider};
@@ -68,7 +68,10 @@ pub(crate) fn open_named(provider: &Provider, names: &[&str]) -> Result<Vec<Fabr
 /// `place` is an interface or an address, with or without a port.
 fn open_interface(provider: &Provider, place: &str) -> Result<FabricNic> {
     let (host, port) = split_port(place)?;
-    let ip = host.parse::<IpAddr>().ok();
+    let localhost = host
+        .eq_ignore_ascii_case("localhost")
+        .then_some(Ipv4Addr::LOCALHOST.into());
+    let ip = host.parse::<IpAddr>().ok().or(localhost);
     let is_named = |info: &Info| {
         info.source().is_some_and(|own| match ip {
             Some(IpAddr::V4(ip)) if ip.is_loopback() => own.is_ipv4() && own.ip().is_loopback(),

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use crate::rma::peer::Sender;
+use crate::rma::peer::{Origin, PeerId, Sender};
 use crate::rma::transport::Serial;
 use crate::{Error, ErrorKind, Result};
 
 /// Past this many, a datagram is lost, and a notice is not acknowledged until there is room.
 const ROOM: usize = 4096;
 
-type Arrival = (Sender, Vec<u8>);
+type Arrival = (Origin, Vec<u8>);
 
 /// The link and the request that a notice came by.
 pub(super) type Receipt = (Serial, u64);
@@ -28,6 +28,15 @@ impl Inbox {
         self.notices.is_empty() && self.datagrams.is_empty()
     }
 
+    /// What a peer that is being forgotten has sent keeps the rank that the peer had.
+    pub(super) fn settle_origin(&mut self, peer: PeerId, rank: u32) {
+        for (origin, _) in self.notices.iter_mut().chain(&mut self.datagrams) {
+            if matches!(origin, Origin::Peer(sender) if sender.id == peer) {
+                *origin = Origin::Former(rank);
+            }
+        }
+    }
+
     /// Says whether the notice may be acknowledged now.
     pub(super) fn push_notice(
         &mut self,
@@ -36,7 +45,7 @@ impl Inbox {
         receipt: Option<Receipt>,
     ) -> bool {
         let has_room = self.notices.len() < ROOM;
-        self.notices.push_back((sender, bytes));
+        self.notices.push_back((Origin::Peer(sender), bytes));
         self.withheld.extend((!has_room).then_some(receipt));
         self.has_news = true;
         has_room
@@ -55,12 +64,13 @@ impl Inbox {
     /// Says whether it was kept.
     pub(super) fn push_datagram(&mut self, sender: Sender, bytes: Vec<u8>) -> bool {
         let has_room = self.datagrams.len() < ROOM;
-        self.datagrams.extend(has_room.then_some((sender, bytes)));
+        self.datagrams
+            .extend(has_room.then_some((Origin::Peer(sender), bytes)));
         self.has_news = true;
         has_room
     }
 
-    pub(super) fn take_datagram(&mut self, room: &mut [u8]) -> Option<Result<(Sender, usize)>> {
+    pub(super) fn take_datagram(&mut self, room: &mut [u8]) -> Option<Result<(Origin, usize)>> {
         Some(
             take(&mut self.datagrams, "datagram", room.len())?.map(|(sender, bytes)| {
                 room[..bytes.len()].copy_from_slice(&bytes);

@@ -13,7 +13,7 @@ use crate::callback::call_out;
 use crate::rma::area::Area;
 use crate::rma::queue::{Local, Operation, Work};
 use crate::rma::transport::{Channel, RECEIVES, SEND_DEPTH, Serial, Slot};
-use crate::{Nic, Result};
+use crate::{Error, Nic, Result};
 
 /// The entries of the send queue that reads and writes may take. Messages may take all but one,
 /// which is for the request that follows a copy.
@@ -51,6 +51,8 @@ pub(super) struct Link<T> {
     /// By receive: the length of a message that waits for those before it.
     arrived: [Option<usize>; RECEIVES],
     next_receive: usize,
+    /// Why a receive could not be posted again. What has arrived is still taken in first.
+    failure: Option<Error>,
 
     /// When the first of `sent` became so, or else when the link was made.
     moved_at: Instant,
@@ -91,6 +93,7 @@ impl<T> Link<T> {
             free_messages: (0..RECEIVES).collect(),
             arrived: [None; RECEIVES],
             next_receive: 0,
+            failure: None,
             moved_at: now,
             heard_at: now,
             pinged_at: None,
@@ -193,6 +196,7 @@ impl<T> Link<T> {
 
     /// Gives the channel what there is, with one doorbell. False if it could not take it all yet.
     pub(super) fn post(&mut self) -> Result<bool> {
+        self.failure.take().map_or(Ok(()), Err)?;
         self.enqueue_messages();
         if let Some(wire) = self.wire.as_ref().filter(|_| !self.unposted.is_empty()) {
             // SAFETY: each request's `Sent` keeps its memory until it completes or the link is closed.
@@ -239,7 +243,10 @@ impl<T> Link<T> {
         (self.heard_at, self.pinged_at) = (Instant::now(), None);
         while let Some(len) = self.arrived[self.next_receive].take() {
             let message = self.area(self.next_receive * MESSAGE_LEN, len).read();
-            self.post_receive(self.next_receive)?;
+            self.failure = self
+                .failure
+                .take()
+                .or(self.post_receive(self.next_receive).err());
             self.next_receive = (self.next_receive + 1) % RECEIVES;
             self.stream.receive(&message, &mut frames)?;
         }

@@ -11,9 +11,9 @@ use super::part::{Part, Step};
 use super::resources::Resources;
 use super::target::Target;
 use super::task::{Done, Task};
-use crate::rma::errors::closed;
+use crate::rma::errors::{closed, peer_is_gone};
 use crate::rma::nic_set::NicSet;
-use crate::rma::peer::{Peer, PeerId, Sender};
+use crate::rma::peer::{Origin, Peer, PeerId, Sender};
 use crate::rma::segment::WeakSegment;
 use crate::rma::stats::TeamStats;
 use crate::rma::transport::{Event, Rails, Serial};
@@ -109,14 +109,14 @@ impl EngineState {
     pub(in crate::rma) fn take_datagram(
         &mut self,
         room: &mut [u8],
-    ) -> Option<Result<(Sender, usize)>> {
+    ) -> Option<Result<(Origin, usize)>> {
         self.check_open()
             .err()
             .map(Err)
             .or_else(|| self.resources.inbox.take_datagram(room))
     }
 
-    pub(in crate::rma) fn take_notice(&mut self, room: usize) -> Option<Result<(Sender, Vec<u8>)>> {
+    pub(in crate::rma) fn take_notice(&mut self, room: usize) -> Option<Result<(Origin, Vec<u8>)>> {
         let Some((notice, receipt)) = self.resources.inbox.take_notice(room) else {
             return self.check_open().err().map(Err);
         };
@@ -126,13 +126,14 @@ impl EngineState {
         Some(notice)
     }
 
-    /// Closes the links to a peer and from it.
-    pub(in crate::rma) fn hang_up_on(&mut self, peer: PeerId, error: &Error) {
+    /// Closes the links to and from a peer that has lost its rank.
+    pub(in crate::rma) fn hang_up_on(&mut self, (peer, rank): (PeerId, u32)) {
+        self.resources.inbox.settle_origin(peer, rank);
         let links = [
             self.initiator.serials_of(peer),
             self.target.serials_of(peer),
         ];
-        self.close_links(links.concat(), error);
+        self.close_links(links.concat(), &peer_is_gone(rank));
     }
 
     pub(super) fn expose(&mut self, segment: &Arc<WeakSegment>) {

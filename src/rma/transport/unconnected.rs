@@ -87,7 +87,10 @@ impl Unconnected {
             .transpose()?;
         let mut mailbox = End::open(&nic, placed.as_ref().unwrap_or(info), 0, &polled)?;
         // Anyone may write to it, and be gone before the letter is read.
-        mailbox.must_leak = mailbox.is_shared_memory;
+        if mailbox.is_shared_memory {
+            mailbox.must_leak = true;
+            shared_memory::remove_files_at_exit();
+        }
         let scope = match info.source() {
             Some(own) if own.ip().is_loopback() => Scope::Loopback,
             _ if nic.provider().uses_shared_memory() => Scope::Machine,

@@ -44,6 +44,7 @@ pub const FI_REMOTE_WRITE: u32 = 8192;
 pub const FI_COMPLETION: u32 = 16777216;
 pub const FI_DELIVERY_COMPLETE: u32 = 268435456;
 pub const FI_HMEM: u64 = 140737488355328;
+pub const FI_REMOTE_COMM: u64 = 4503599627370496;
 pub const FI_MR_LOCAL: u32 = 4;
 pub const FI_MR_VIRT_ADDR: u32 = 16;
 pub const FI_MR_ALLOCATED: u32 = 32;

@@ -9,7 +9,8 @@ use super::domain::{FabricDomain, Mr};
 use super::events::Events;
 use super::ffi::*;
 use super::info::Info;
-use super::object::{Fid, check, operation, padded};
+use super::library::SignalHandlers;
+use super::object::{Fid, check, failure, operation, padded};
 use crate::Result;
 use crate::sys::verbs::queue::{Local, Operation, Work};
 
@@ -51,6 +52,7 @@ impl Endpoint {
         peers: usize,
     ) -> Result<Self> {
         let (completions, domain) = (&Completions::new(domain)?, domain.domain.as_ptr());
+        let _handlers = (info.provider() == "shm").then(SignalHandlers::save);
         let mut attr = fi_av_attr {
             type_: info.domain().av_type,
             count: peers,
@@ -213,28 +215,21 @@ impl Endpoint {
                 )
             )
         };
-        check(result, "post a receive").map(drop)
+        match posted(result)? {
+            true => Ok(()),
+            // There is always room, so this is how `tcp` says that the connection has ended.
+            false => Err(failure(libc::ECONNRESET, "post a receive")),
+        }
     }
 }
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        /// A poll that finds nothing may still have handled a message of the provider's own.
-        const QUIET_POLLS: usize = 4;
-        let ep = self.ep.as_ptr();
-        match self.peers {
-            _ if self.ep.is_inherited() => {}
-            // Closing alone would not hang up a socket that a forked child still has open.
+        // Closing alone would not hang up a socket that a forked child still has open.
+        if matches!(self.peers, Peers::One { .. }) && !self.ep.is_inherited() {
+            let ep = self.ep.as_ptr();
             // SAFETY: the endpoint is live.
-            Peers::One { .. } => _ = unsafe { operation!((*ep).cm, shutdown(ep, 0)) },
-            // `ofi_rxm` crashes if it finds a message while it closes.
-            Peers::Many(_) => {
-                let polls = (0..256).map(|_| self.completions.poll(|_, _| {}).unwrap_or(true));
-                polls
-                    .filter(|&is_empty| is_empty)
-                    .take(QUIET_POLLS)
-                    .for_each(drop);
-            }
+            let _ = unsafe { operation!((*ep).cm, shutdown(ep, 0)) };
         }
     }
 }

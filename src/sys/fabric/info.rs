@@ -69,6 +69,12 @@ impl Info {
             let hints = Self::duplicate(ptr::null())?;
             let info = &mut *hints.as_ptr();
             info.caps = u64::from(FI_MSG | FI_RMA) | hmem;
+            // Without `FI_LOCAL_COMM`, `efa` does not hand the peers of this machine to `shm`.
+            info.caps |= if provider.core() == "efa" {
+                FI_REMOTE_COMM
+            } else {
+                0
+            };
             info.mode = if kind == FI_EP_RDM {
                 FI_CONTEXT | FI_CONTEXT2
             } else {

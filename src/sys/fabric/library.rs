@@ -22,14 +22,10 @@ fn variables(provider: &Provider) -> impl Iterator<Item = (&'static str, &'stati
         // Its own registration cache, which also patches the process.
         (!provider.is_software(), "FI_MR_CACHE_MAX_COUNT", "0"),
         // Otherwise a peer that was given up for dead could still write this process's memory.
-        (
-            matches!(provider.core(), "shm" | "efa"),
-            "FI_SHM_DISABLE_CMA",
-            "1",
-        ),
+        (provider.uses_shared_memory(), "FI_SHM_DISABLE_CMA", "1"),
         // Otherwise each endpoint's completion queue has room for thousands of peers.
         (provider.is_layered(), "FI_UNIVERSE_SIZE", "64"),
-        // Otherwise each endpoint over `tcp` posts 4,096 receives.
+        // Otherwise each endpoint posts 4,096 receives.
         (provider.is_layered(), "FI_OFI_RXM_MSG_RX_SIZE", "128"),
     ];
     let needed = all
@@ -63,6 +59,13 @@ static LOADED: OnceLock<Result<Libfabric>> = OnceLock::new();
 impl Libfabric {
     /// The copy that is already loaded, if there is one. It is never unloaded.
     pub(super) fn load(provider: &Provider) -> Result<&'static Self> {
+        // Otherwise `ofi_rxm` crashes on a message that comes while an endpoint is closed. Each
+        // endpoint reads this one anew, so it stays set.
+        const SHARED_RECEIVES: &str = "FI_OFI_RXM_USE_SRX";
+        if provider.core() == "verbs" && env::var_os(SHARED_RECEIVES).is_none() {
+            // SAFETY: as in `initialise`.
+            unsafe { env::set_var(SHARED_RECEIVES, "1") };
+        }
         let loaded = LOADED.get_or_init(|| {
             let _handlers = SignalHandlers::save();
             let library = Self::open()?;
@@ -130,12 +133,12 @@ impl Libfabric {
     }
 }
 
-/// Puts back, when dropped, the handlers that the PSM libraries replace as they are loaded. Debian's
-/// libfabric links those, and theirs end the process on Ctrl-C.
-struct SignalHandlers([(c_int, MaybeUninit<libc::sigaction>); 6]);
+/// Puts signal handlers back when it is dropped. The PSM libraries, which Debian's libfabric links,
+/// install some that end the process on Ctrl-C, and `shm` some that leave it unreachable.
+pub(super) struct SignalHandlers([(c_int, MaybeUninit<libc::sigaction>); 6]);
 
 impl SignalHandlers {
-    fn save() -> Self {
+    pub(super) fn save() -> Self {
         use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
         let signals = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM];
         Self(signals.map(|signal| {

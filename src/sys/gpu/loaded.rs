@@ -1,5 +1,6 @@
 //! Which vendors' libraries the process has loaded, found without the dynamic loader's locks.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::RwLock;
@@ -37,6 +38,11 @@ static LAST: PerProcess<RwLock<Option<(Snapshot, Loaded)>>> = PerProcess::new();
 /// A walk has found none of them, so none was loaded with the program.
 static NONE_AT_START_UP: AtomicBool = AtomicBool::new(false);
 
+thread_local! {
+    /// See [`Loaded::once_for`].
+    static REMEMBERED: Cell<Option<Loaded>> = const { Cell::new(None) };
+}
+
 /// A set of libraries, with one bit for each [`Lib`].
 #[derive(Clone, Copy)]
 pub(crate) struct Loaded(u8);
@@ -50,12 +56,28 @@ impl Loaded {
 
     /// It walks the loader's list only if that has changed. `None` if it would have to walk each time.
     pub(crate) fn if_quick() -> Option<Self> {
+        if let remembered @ Some(_) = REMEMBERED.get() {
+            return remembered;
+        }
         if let Some((snapshot, loaded)) = &*read_lock(LAST.get())
             && snapshot.is_current()?
         {
             return Some(*loaded);
         }
         Self::walk()
+    }
+
+    /// Runs look-ups of memory that exists already, with one look at the list for all of them.
+    pub(crate) fn once_for<T>(look_ups: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Loaded>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                REMEMBERED.set(self.0);
+            }
+        }
+        let now = (!Self::is_plainly_empty()).then(Self::if_quick).flatten();
+        let _restore = Restore(REMEMBERED.replace(now));
+        look_ups()
     }
 
     /// None if the list of libraries cannot be read.
