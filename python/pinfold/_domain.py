@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import weakref
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,7 +39,8 @@ class Region(Closing):
 
     def __init__(self, native: _native.Region, siblings: set["Region"]) -> None:
         self._native = native
-        self._siblings = siblings
+        # Weak, or a dropped domain would keep its regions until the cycle collector ran.
+        self._siblings = weakref.ref(siblings)
         siblings.add(self)
 
     @property
@@ -53,7 +55,8 @@ class Region(Closing):
 
     def close(self) -> None:
         """Deregisters the object. Raises StaleError if it has left its bytes."""
-        self._siblings.discard(self)
+        if siblings := self._siblings():
+            siblings.discard(self)
         self._native.close()
 
 

@@ -45,7 +45,7 @@ class ForkedError(Error):
 
 
 class PeerError(Error, ConnectionError):
-    """A peer died, or did not answer in time."""
+    """A peer cannot be reached, or did not answer in time. One known to have ended is stale."""
 
 
 class WaitTimeoutError(Error, TimeoutError):

@@ -1,7 +1,9 @@
 """Other processes, their segments and their notices."""
 
+import operator
 from dataclasses import dataclass
-from errno import EINVAL
+from errno import EINVAL, ENXIO
+from typing import SupportsIndex
 
 from . import _native
 from ._closing import Closing
@@ -21,9 +23,17 @@ class Peer(Closing):
         """Its number in this team, which no other peer ever gets."""
         return self._rank
 
-    def segment(self, index: int = 0) -> "RemoteSegment":
+    def segment(self, index: SupportsIndex = 0) -> "RemoteSegment":
         """One of the segments in the bytes that it was last added with."""
-        return RemoteSegment(self, index, self._progress.native.remote(self._rank, index))
+        index = operator.index(index)
+        try:
+            return RemoteSegment(self, index, self._progress.native.remote(self._rank, index))
+        except InvalidInputError as error:
+            # The crate speaks of endpoints, which this package does not show.
+            if "endpoint" not in error.cause:
+                raise
+        cause = f"peer {self._rank} has exported no segment {index}"
+        raise InvalidInputError(ENXIO, cause, "expose it there, export again, and add those bytes")
 
     def close(self) -> None:
         """Removes it from the team. Transfers with it end at once, with StaleError."""

@@ -12,6 +12,8 @@ from ._waiters import SLICE_SECONDS, Sleepers, Waiters, slices, wake
 
 _OWN_RANK = 0
 
+_logger = logging.getLogger("pinfold")
+
 
 class Flight:
     """A transfer as its team keeps it, whether or not the program does."""
@@ -27,7 +29,7 @@ class Flight:
             try:
                 self.native.check()
             except Error as error:
-                logging.getLogger("pinfold").error("a transfer failed unobserved: %s", error)
+                _logger.error("a transfer failed unobserved: %s", error)
 
 
 class Progress:
@@ -38,6 +40,7 @@ class Progress:
         self._flights: dict[int, Flight] = {}
         # Ids stay here until they are dealt with, so that a KeyboardInterrupt loses none.
         self._ended: set[int] = set()
+        self._segments_to_close: set[int] = set()
         self._is_closed = False
         self._is_inherited = False
         self.receivers: Sleepers = set()
@@ -64,6 +67,7 @@ class Progress:
         self._check_process()
         if not flight.native.wait(seconds):
             return False
+        self._close_idle_segments()
         wake(flight.sleepers)
         self._flights.pop(flight.native.id, None)
         return True
@@ -109,6 +113,21 @@ class Progress:
             time.sleep(0.001)
             for flight in list(self._flights.values()):
                 self.wait(flight, 0)
+
+    def close_segment_when_idle(self, index: int) -> None:
+        if not self._is_inherited:
+            self._segments_to_close.add(index)
+            self.reap()
+            self._close_idle_segments()
+
+    def _close_idle_segments(self) -> None:
+        for index in list(self._segments_to_close):
+            try:
+                if not self._native.close_segment(index):
+                    continue
+            except Error as error:
+                _logger.error("closing segment %d: %s", index, error)
+            self._segments_to_close.discard(index)
 
     def disown(self) -> None:
         """In a forked child: the transfers are the parent's, and its threads may hold their locks."""

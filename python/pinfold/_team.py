@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from errno import ERANGE
+from typing import SupportsIndex
 
 from . import _native
 from ._batch import Batch, native_remote
@@ -20,7 +21,7 @@ from ._errors import Error, InvalidInputError
 from ._peer import Notice, Peer, RemoteSegment
 from ._progress import Progress
 from ._transfer import Transfer
-from ._types import Integers, Memory
+from ._types import Bytes, Integers, Memory
 from ._waiters import slices
 
 # How long the interpreter's exit waits for transfers, of all teams together.
@@ -31,7 +32,11 @@ _open_teams: set["Team"] = set()
 
 
 class Segment(Closing):
-    """An object that peers may read and write, until this or its team is closed."""
+    """An object that peers may read and write, until this or its team is closed.
+
+    Leaving a `with` block by an exception does not wait: if transfers of this process use the
+    segment, it ends with the last of them.
+    """
 
     def __init__(self, progress: Progress, index: int, nbytes: int) -> None:
         self._progress = progress
@@ -55,11 +60,18 @@ class Segment(Closing):
         """
         self._progress.close_segment(self._index)
 
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
+        # After Ctrl-C or a time-out, waiting would be for the very transfer that was given up on.
+        if kind is None:
+            self.close()
+        else:
+            self._progress.close_segment_when_idle(self._index)
+
     def __repr__(self) -> str:
         return f"<pinfold.Segment {self._index}>"
 
 
-def _word(value: int) -> int:
+def _word(value: SupportsIndex) -> int:
     if not -(1 << 63) <= (value := operator.index(value)) < 1 << 64:
         raise InvalidInputError(ERANGE, f"{value} does not fit in a counter", "it has 64 bits")
     return value % (1 << 64)
@@ -105,7 +117,7 @@ class Team(Closing):
         self._progress.native.check_segments()
         return self._progress.native.export()
 
-    def add_peer(self, exported: bytes) -> Peer:
+    def add_peer(self, exported: Bytes) -> Peer:
         """Adds the team that exported these bytes, or updates it. That team makes no call."""
         return Peer(self._progress, self._progress.native.add_peer(bytes(memoryview(exported))))
 
@@ -120,10 +132,10 @@ class Team(Closing):
         local_blocks: Integers | None = None,
         remote_blocks: Integers | None = None,
         *,
-        block_size: int | None = None,
+        block_size: SupportsIndex | None = None,
         lengths: Integers | None = None,
-        offset: int = 0,
-        notice: bytes | None = None,
+        offset: SupportsIndex = 0,
+        notice: Bytes | None = None,
     ) -> Transfer[None]:
         """Starts one `Batch.put`. The segment's owner gets `notice` once the bytes are there."""
         batch = self.batch()
@@ -138,10 +150,10 @@ class Team(Closing):
         local_blocks: Integers | None = None,
         remote_blocks: Integers | None = None,
         *,
-        block_size: int | None = None,
+        block_size: SupportsIndex | None = None,
         lengths: Integers | None = None,
-        offset: int = 0,
-        notice: bytes | None = None,
+        offset: SupportsIndex = 0,
+        notice: Bytes | None = None,
     ) -> Transfer[None]:
         """Starts one `Batch.get`. The segment's owner gets `notice` once the bytes are read."""
         batch = self.batch()
@@ -149,25 +161,29 @@ class Team(Closing):
         batch.get(*sides, block_size=block_size, lengths=lengths, offset=offset)
         return (batch if notice is None else batch.notify(remote.peer, notice)).start()
 
-    def notify(self, peer: Peer, data: bytes) -> Transfer[None]:
+    def notify(self, peer: Peer, data: Bytes) -> Transfer[None]:
         """Starts a notice alone."""
         return self.batch().notify(peer, data).start()
 
-    def fetch_add(self, remote: RemoteSegment, offset: int, value: int = 1) -> Transfer[int]:
+    def fetch_add(
+        self, remote: RemoteSegment, offset: SupportsIndex, value: SupportsIndex = 1
+    ) -> Transfer[int]:
         """Atomically adds to the 64-bit counter at `offset`. The result is what it was."""
         return self._atomic(remote, offset, None, _word(value))
 
     def compare_swap(
-        self, remote: RemoteSegment, offset: int, expected: int, desired: int
+        self,
+        remote: RemoteSegment,
+        offset: SupportsIndex,
+        expected: SupportsIndex,
+        desired: SupportsIndex,
     ) -> Transfer[int]:
         """Atomically sets the counter at `offset` if it is `expected`. The result is what it was."""
         return self._atomic(remote, offset, _word(expected), _word(desired))
 
     def _atomic(
-        self, remote: RemoteSegment, offset: int, expected: int | None, operand: int
+        self, remote: RemoteSegment, offset: SupportsIndex, expected: int | None, operand: int
     ) -> Transfer[int]:
-        if offset < 0:
-            raise InvalidInputError(ERANGE, f"the offset is {offset}", "it counts from the start")
         old = bytearray(8)
         operation = "atomic", (old, native_remote(remote), offset, expected, operand)
         flight = self._progress.start([operation])

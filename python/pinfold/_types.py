@@ -17,6 +17,7 @@ class HasFileno(Protocol):
 
 
 Memory: TypeAlias = _Buffer | _DLPack
+Bytes: TypeAlias = _Buffer
 Integers: TypeAlias = Iterable[SupportsIndex] | Memory
 # A kind and its arguments, as src/team/operation.rs reads them.
 Operation: TypeAlias = tuple[str, tuple[object, ...]]

@@ -31,8 +31,10 @@ def _resolve(future: "Future[None]") -> None:
 def wake(sleepers: Sleepers) -> None:
     """Wakes coroutines, from any thread."""
     for future in list(sleepers):
-        with contextlib.suppress(RuntimeError):  # Its loop is closed.
+        try:
             future.get_loop().call_soon_threadsafe(_resolve, future)
+        except RuntimeError:  # Its loop is closed. Letting go ends the coroutine, and its watch.
+            sleepers.discard(future)
 
 
 class Waiters:

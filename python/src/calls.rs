@@ -3,10 +3,19 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pinfold::{Error, ErrorKind};
+use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::exit_guard::ExitGuard;
 use crate::logs::deliver_logs;
+
+/// `pinfold._errors`. It is kept, since nothing can be imported once the interpreter is ending.
+pub fn errors(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
+    static ERRORS: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let errors = ERRORS.get_or_try_init(py, || py.import("pinfold._errors").map(Bound::unbind));
+    Ok(errors?.bind(py))
+}
 
 /// The exception of `pinfold._errors` for an error.
 #[cold]
@@ -29,8 +38,7 @@ pub fn exception(error: Error) -> PyErr {
     let _guard = ExitGuard::new();
     Python::attach(|py| {
         let arguments = (error.errno(), error.cause(), remedy);
-        let errors = py.import("pinfold._errors");
-        let made = errors.and_then(|errors| errors.call_method1(class, arguments));
+        let made = errors(py).and_then(|errors| errors.call_method1(class, arguments));
         made.map_or_else(|failure| failure, PyErr::from_value)
     })
 }
@@ -39,6 +47,19 @@ pub fn exception(error: Error) -> PyErr {
 pub fn closed(what: &str) -> PyErr {
     let cause = format!("this {what} is closed");
     exception(Error::new(ErrorKind::InvalidInput, libc::EBADF, cause).remedy("make a new one"))
+}
+
+/// Reads an argument of integers. One that does not fit is wrong as any other argument is.
+pub fn in_range<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<T> {
+    value.extract().map_err(|error: T::Error| {
+        let error: PyErr = error.into();
+        if !error.is_instance_of::<PyOverflowError>(value.py()) {
+            return error;
+        }
+        let cause = format!("{value} is out of range");
+        let remedy = "pass a number that is neither negative nor so large";
+        exception(Error::new(ErrorKind::InvalidInput, libc::ERANGE, cause).remedy(remedy))
+    })
 }
 
 /// Makes a call that may take long, and then passes on what it has logged.

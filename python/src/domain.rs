@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use pinfold::{Nic, NicOptions};
 use pyo3::prelude::*;
 
-use crate::calls::{closed, exception, lock, without_gil};
+use crate::calls::{closed, exception, in_range, lock, without_gil};
 use crate::lease::Lease;
 use crate::region::Region;
 use crate::shared::{SharedDomain, access_from};
@@ -37,7 +37,12 @@ impl Domain {
     /// Remote rights reach just these bytes and end with the lease, unless the bytes lie in a
     /// region or a slot that has those rights.
     #[pyo3(signature = (memory, access = 0, *, nic = 0))]
-    fn acquire(&self, memory: &Bound<'_, PyAny>, access: u32, nic: u32) -> PyResult<Lease> {
+    fn acquire(
+        &self,
+        memory: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = in_range)] access: u32,
+        #[pyo3(from_py_with = in_range)] nic: u32,
+    ) -> PyResult<Lease> {
         let access = access_from(access).map_err(exception)?;
         Lease::new(self.shared()?, memory, access, Nic::new(nic))
     }
@@ -69,23 +74,42 @@ impl Domain {
         Ok(nics.into_iter().map(Nic::index).collect())
     }
 
-    fn _add_pd(&self, pd: usize, owner: Py<PyAny>) -> PyResult<u32> {
+    fn _add_pd(
+        &self,
+        #[pyo3(from_py_with = in_range)] pd: usize,
+        owner: Py<PyAny>,
+    ) -> PyResult<u32> {
         // SAFETY: `Domain.add_pd` has read the pointer from `owner`, or its caller vouches for it.
         let nic = unsafe { self.shared()?.add_pd(pd, owner) };
         nic.map(Nic::index).map_err(exception)
     }
 
-    fn _add_io_uring(&self, py: Python<'_>, ring: i32, buffers: u32) -> PyResult<u32> {
+    fn _add_io_uring(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] ring: i32,
+        #[pyo3(from_py_with = in_range)] buffers: u32,
+    ) -> PyResult<u32> {
         let shared = self.shared()?;
         without_gil(py, || shared.domain.add_io_uring(&ring, buffers)).map(Nic::index)
     }
 
-    fn _register(&self, memory: &Bound<'_, PyAny>, access: u32) -> PyResult<Region> {
+    fn _register(
+        &self,
+        memory: &Bound<'_, PyAny>,
+        #[pyo3(from_py_with = in_range)] access: u32,
+    ) -> PyResult<Region> {
         let access = access_from(access).map_err(exception)?;
         Region::new(self.shared()?, memory, access)
     }
 
-    fn _allocate(&self, py: Python<'_>, nbytes: usize, space: &str, access: u32) -> PyResult<Slot> {
+    fn _allocate(
+        &self,
+        py: Python<'_>,
+        #[pyo3(from_py_with = in_range)] nbytes: usize,
+        space: &str,
+        #[pyo3(from_py_with = in_range)] access: u32,
+    ) -> PyResult<Slot> {
         let shared = self.shared()?;
         without_gil(py, || {
             Slot::new(shared, space.parse()?, nbytes, access_from(access)?)

@@ -15,7 +15,8 @@ mod shared;
 mod slot;
 mod team;
 
-// The GIL is what keeps `fork` from copying one of this crate's locks while it is held.
+// The GIL keeps `fork` from copying a held lock of this crate. A team's and a transfer's are also
+// taken without it, and a child does not wait for those.
 #[pyo3::pymodule(gil_used = true)]
 mod _native {
     use pyo3::prelude::*;
@@ -32,6 +33,8 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::calls::errors(module.py())?;
+        crate::logs::python_logger(module.py())?;
         module.add("VERSION", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::calls::lock;
 use crate::exit_guard::ExitGuard;
@@ -46,6 +47,14 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// The logger "pinfold". It is kept, since nothing can be imported once the interpreter is ending.
+pub fn python_logger(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static KEPT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let get = || (py.import("logging")?).call_method1("getLogger", ("pinfold",));
+    let logger = KEPT.get_or_try_init(py, || get().map(Bound::unbind));
+    Ok(logger?.bind(py))
+}
+
 /// Starts a new queue: at import, and in a forked child, where the old one may be locked for ever.
 #[pyfunction]
 pub fn start_logs() {
@@ -67,9 +76,7 @@ pub fn deliver_logs(py: Python<'_>) -> PyResult<()> {
             Level::Debug | Level::Trace => "debug",
         };
         let _guard = ExitGuard::new();
-        let logging = py.import("logging")?;
-        let logger = logging.call_method1("getLogger", ("pinfold",))?;
-        logger.call_method1(method, ("%s", text))?;
+        python_logger(py)?.call_method1(method, ("%s", text))?;
     }
     Ok(())
 }

@@ -189,3 +189,16 @@ def test_it_prints_nothing_unasked_and_imports_no_array_package() -> None:
         print(sorted({"numpy", "torch", "asyncio"} & set(sys.modules)))
     """
     assert run(code, PINFOLD_FROM_THE_FUTURE="1") == "[]\n"
+
+
+def test_a_dropped_domain_lets_go_of_its_regions_at_once(ring: Ring) -> None:
+    domain, memory = Domain(), noise(100)
+    domain.add_io_uring(ring)
+    gc.disable()
+    try:
+        domain.register(memory)
+        assert not memory.flags["OWNDATA"]
+        del domain
+        assert memory.flags["OWNDATA"]
+    finally:
+        gc.enable()

@@ -121,6 +121,19 @@ def test_exit_does_not_wait_for_a_silent_peer_or_for_daemon_threads(target: Targ
         assert "failed unobserved" in run(code, target.exported.hex(), PINFOLD_PEER_TIMEOUT="1h")
 
 
+def test_a_failure_that_outlasts_the_modules_is_still_logged(target: Target) -> None:
+    code = """
+        import logging, sys, pinfold
+        logging.basicConfig(stream=sys.stdout)
+        team = pinfold.Team()
+        transfer = team.put(b"x", team.add_peer(bytes.fromhex(sys.argv[1])).segment())
+        team.close(0)
+        def keeps_these_globals_until_the_last_collection(): pass
+    """
+    with target.stopped():
+        assert "failed unobserved" in run(code, target.exported.hex())
+
+
 @pytest.mark.parametrize("callback", ["__dlpack__", "__del__", "logging"])
 def test_exit_is_safe_while_a_daemon_thread_is_called_back(callback: str) -> None:
     code = """

@@ -47,6 +47,7 @@ def shrunk() -> Any:
         (lambda: torch.zeros(3, device="meta"), "meta"),
         (lambda: torch.eye(3).to_sparse(), "does not share"),
         (lambda: torch.zeros(3, dtype=torch.complex64).conj(), "conjugate"),
+        (lambda: torch.zeros(1, dtype=torch.complex128).conj().imag, "negation"),
         (shrunk, "past its storage"),
     ],
 )

@@ -4,9 +4,11 @@ import array
 import contextlib
 import errno
 import gc
+import itertools
 import mmap
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -54,6 +56,7 @@ def test_blocks_go_where_their_indices_say(team: Team, other: Team, block_size: 
         [5, 3, 1],
         range(5, 0, -2),
         array.array("i", [5, 3, 1]),
+        {0: 5, 1: 3, 2: 1}.values(),
         np.arange(6)[::-2],
         [np.int8(5), np.uint64(3), 1],
         *(np.array([5, 3, 1], kind) for kind in ["i4", "u1", "u8", ">i8", ">i4"]),
@@ -63,6 +66,33 @@ def test_indices_are_any_integers(team: Team, other: Team, indices: Any) -> None
     remote = reach(team, other, pool := bytearray(6))
     team.put(b"aabbccddeeff", remote, indices, block_size=2).wait()
     assert pool == b"ffddbb"
+
+
+def test_an_iterator_of_indices_serves_every_start(team: Team, other: Team) -> None:
+    remote, source = reach(team, other, pool := bytearray(2)), bytearray(2)
+    batch = team.batch().put(source, remote, reversed(range(2)), block_size=1)
+    for data in b"ab", b"cd":
+        source[:] = data
+        batch.start().wait()
+        assert pool == data[::-1]
+
+
+def test_a_number_that_does_not_fit_is_invalid_input(team: Team, other: Team) -> None:
+    remote, domain = reach(team, other, bytearray(8)), team.domain
+    calls: list[Callable[[int], object]] = [
+        remote.peer.segment,
+        domain.allocate,
+        domain.add_io_uring,
+        lambda number: domain.acquire(b"x", number),
+        lambda number: domain.acquire(b"x", nic=number),
+        lambda number: team.fetch_add(remote, number),
+        lambda number: Team(domain, nics=[number]),
+        lambda number: Team(domain, port=number),
+        lambda number: Team(domain, gid_index=number),
+    ]
+    for call, number in itertools.product(calls, [-1 << 40, 1 << 64]):
+        with pytest.raises(pinfold.InvalidInputError, match=f"{number}.* is out of range"):
+            call(number)
 
 
 def test_blocks_may_differ_in_length(team: Team, other: Team) -> None:
@@ -80,6 +110,13 @@ def test_blocks_may_differ_in_length(team: Team, other: Team) -> None:
         ({"local_blocks": [0, -1], "block_size": 10}, ValueError, "negative"),
         ({"remote_blocks": [0, 1 << 62], "block_size": 4}, ValueError, "out of bounds"),
         ({"lengths": [1, -1], "block_size": 10}, ValueError, "negative"),
+        ({"remote_blocks": [0, 1 << 64], "block_size": 4}, pinfold.Error, "out of range"),
+        ({"lengths": np.array([1, -1]).view("u8"), "block_size": 4}, pinfold.Error, "out of range"),
+        ({"lengths": [1], "block_size": 1 << 63}, pinfold.Error, "out of range"),
+        ({"offset": 1 << 63}, pinfold.Error, "out of range"),
+        ({"offset": 1.0}, TypeError, "'float' object cannot be interpreted as an integer"),
+        ({"local_blocks": {8, 1}, "block_size": 1}, TypeError, "order"),
+        ({"local_blocks": {0: 1}, "block_size": 1}, TypeError, "order"),
         ({"offset": 101}, ValueError, "200 bytes"),
         ({"offset": -1}, ValueError, "negative"),
         ({"local_blocks": [0], "remote_blocks": [0, 1], "block_size": 1}, ValueError, "same len"),
@@ -116,7 +153,9 @@ def test_the_wrong_side_is_refused(team: Team, other: Team) -> None:
         other.put(b"12345", remote)
     with pytest.raises(pinfold.InvalidInputError, match="another team"):
         other.notify(remote.peer, b"")
-    with pytest.raises(pinfold.Error) as raised:
+    with pytest.raises(TypeError, match="goes to a Peer"):
+        team.notify(remote, b"")  # type: ignore[arg-type]
+    with pytest.raises(pinfold.Error, match="no segment 1; expose") as raised:
         remote.peer.segment(1)
     assert raised.value.errno == errno.ENXIO
     with pytest.raises(pinfold.InvalidInputError):
@@ -270,6 +309,45 @@ def test_closing_a_segment_waits_for_the_transfers_from_it(team: Team, target: T
         transfer = team.put(source, team.add_peer(target.exported).segment())
     transfer.wait()
     assert target.holds(source)
+
+
+def test_an_exception_leaves_a_segment_at_once_and_it_ends_with_its_transfers(
+    team: Team, other: Team, target: Target
+) -> None:
+    source = noise(1 << 20)
+    with target.stopped():
+        with pytest.raises(TimeoutError), team.expose(source):
+            remote = other.add_peer(team.export()).segment()
+            transfer = team.put(source, team.add_peer(target.exported).segment())
+            transfer.wait(0)
+        assert not transfer.done()
+    transfer.wait()
+    assert source.flags.owndata and target.holds(source)
+    with pytest.raises(pinfold.StaleError):
+        other.put(b"late", remote).wait()
+    with pytest.raises(KeyError), team.expose(source):
+        raise KeyError
+    assert source.flags.owndata
+
+
+def test_threads_expose_export_and_close_at_once(team: Team, other: Team) -> None:
+    def serve(_: int) -> None:
+        with team.expose(bytearray(8)) as segment:
+            other.add_peer(team.export()).segment(segment.index)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(serve, range(500)))
+
+
+def test_a_slot_may_be_closed_while_it_is_in_use(team: Team, target: Target) -> None:
+    with target.stopped(), team.domain.allocate(1 << 20) as slot:
+        np.asarray(slot)[:] = noise(1 << 20)
+        transfer = team.put(slot, team.add_peer(target.exported).segment())
+        lease, segment = team.domain.acquire(slot), team.expose(slot)
+    transfer.wait()
+    assert target.holds(noise(1 << 20))
+    for call in team.export, lease.close, segment.close:
+        call()
 
 
 def test_later_transfers_do_not_keep_a_segment_from_closing(

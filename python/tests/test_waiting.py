@@ -1,7 +1,9 @@
 """Threads, signals and asyncio. How soon a signal is answered is in the benchmark."""
 
 import asyncio
+import contextlib
 import ctypes
+import gc
 import os
 import signal
 import threading
@@ -38,7 +40,8 @@ def test_a_wait_lets_threads_run_and_answers_ctrl_c(team: Team, target: Target, 
 
 def test_ctrl_c_during_a_start_does_not_wait_for_the_transfer(team: Team, target: Target) -> None:
     # The signal is raised, by C alone, while the extension reads this list of blocks.
-    blocks = map(ctypes.CDLL(None).kill, [os.getpid()], [signal.SIGINT])
+    items = map(ctypes.CDLL(None).kill, [os.getpid()], [signal.SIGINT])
+    blocks = type("Blocks", (), {"__iter__": items.__iter__})()
     with target.stopped(), pytest.raises(KeyboardInterrupt):
         remote = team.add_peer(target.exported).segment()
         team.put(noise(1 << 20), remote, blocks, block_size=1 << 20)
@@ -144,3 +147,22 @@ def test_closing_a_team_wakes_all_that_wait(team: Team, target: Target) -> None:
 
     with target.stopped():
         asyncio.run(asyncio.wait_for(main(), HANG_SECONDS))
+
+
+def test_a_loop_that_is_closed_in_mid_wait_leaves_no_descriptor(team: Team) -> None:
+    async def hear() -> None:
+        receiving = asyncio.create_task(team.receive_async())
+        await asyncio.sleep(0)
+        team.notify(team.add_peer(team.export()), b"")
+        await receiving
+
+    def descriptors() -> int:
+        asyncio.run(hear())
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    before = descriptors()
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.create_task(team.receive_async())
+        loop.run_until_complete(asyncio.sleep(0))
+    assert descriptors() <= before

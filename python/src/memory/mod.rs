@@ -124,7 +124,8 @@ impl Memory {
         let now = match self.protocol {
             Protocol::Array => Array::of(object).map(|array| array.addr()),
             Protocol::Tensor => torch::addr(object).ok(),
-            Protocol::Buffer { .. } => Export::untyped(object).ok().map(|export| export.addr()),
+            // One that exports no more, such as a closed slot, still honours the export that is held.
+            Protocol::Buffer { .. } => Some(Export::untyped(object).map_or(addr, |it| it.addr())),
             Protocol::DlPack { .. } => Some(addr),
         };
         let owner_stayed = match &self.owner {

@@ -58,7 +58,12 @@ pub(super) fn hold(tensor: &Bound<'_, PyAny>) -> PyResult<(Span, HeldStorage)> {
         let why = "is a lazy conjugate, whose bytes are not its values";
         return Err(refusal(tensor, libc::EINVAL, why, "call resolve_conj()"));
     }
-    let len = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+    let len: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+    // `conj().imag` makes such views, which are strided unless they have one item.
+    if len <= size_of::<f64>() && call(tensor, intern!(py, "is_neg"))?.is_truthy()? {
+        let why = "is a lazy negation, whose bytes are not its values";
+        return Err(refusal(tensor, libc::EINVAL, why, "call resolve_neg()"));
+    }
     let storage = call(tensor, intern!(py, "untyped_storage"))?;
     let held = match holders::join(&storage, addr, len) {
         Some(bytes) => HeldStorage {

@@ -5,9 +5,9 @@ use pyo3::buffer::{Element, PyUntypedBuffer};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyBool;
+use pyo3::types::{PyBool, PyDict, PyFrozenSet, PySet};
 
-use crate::calls::exception;
+use crate::calls::{exception, in_range};
 
 /// The arguments of `Batch.put` and `Batch.get` that say which bytes move.
 #[derive(FromPyObject)]
@@ -17,11 +17,11 @@ pub struct Selection<'py>(
     /// remote_blocks
     Option<Bound<'py, PyAny>>,
     /// block_size
-    Option<i64>,
+    Bound<'py, PyAny>,
     /// lengths
     Option<Bound<'py, PyAny>>,
     /// offset
-    i64,
+    Bound<'py, PyAny>,
 );
 
 /// In bytes.
@@ -39,11 +39,12 @@ impl Selection<'_> {
     /// The lengths are those of the two sides, within which every block must lie.
     pub(super) fn blocks(&self, local_len: usize, remote_len: u64) -> PyResult<Vec<Block>> {
         let Self(local, remote, block_size, lengths, offset) = self;
+        let (block_size, offset): (Option<i64>, i64) = (in_range(block_size)?, in_range(offset)?);
         let local = integers(local.as_ref(), "local_blocks")?;
         let remote = integers(remote.as_ref(), "remote_blocks")?;
         let lengths = integers(lengths.as_ref(), "lengths")?;
         let counts = [&local, &remote, &lengths].map(|list| list.as_ref().map(Vec::len));
-        let (count, size) = match (counts.into_iter().flatten().next(), *block_size) {
+        let (count, size) = match (counts.into_iter().flatten().next(), block_size) {
             (None, None) => (1, local_len as i64),
             (Some(count), Some(size @ 1..)) => (count, size),
             (None, Some(_)) => {
@@ -77,7 +78,7 @@ impl Selection<'_> {
             };
             Ok(Block {
                 local: start(&local, 0, local_len as u64, "local")? as usize,
-                remote: start(&remote, *offset, remote_len, "remote")?,
+                remote: start(&remote, offset, remote_len, "remote")?,
                 len: len as usize,
             })
         };
@@ -97,6 +98,15 @@ fn integers(list: Option<&Bound<'_, PyAny>>, name: &str) -> PyResult<Option<Vec<
     {
         return Ok(Some(items));
     }
+    if list.is_instance_of::<PySet>()
+        || list.is_instance_of::<PyFrozenSet>()
+        || list.is_instance_of::<PyDict>()
+    {
+        let kind = list.get_type().name()?;
+        return Err(PyTypeError::new_err(format!(
+            "{name} is a {kind}, and blocks are paired by their order: pass a list or an array"
+        )));
+    }
     let plain = match list.getattr_opt(intern!(py, "tolist"))? {
         Some(tolist) => tolist.call0()?,
         None => list.clone(),
@@ -105,7 +115,10 @@ fn integers(list: Option<&Bound<'_, PyAny>>, name: &str) -> PyResult<Option<Vec<
     let integer = |item: PyResult<Bound<'_, PyAny>>| match item? {
         // A mask would be taken for blocks 0 and 1.
         item if item.is_instance_of::<PyBool>() => Err(wrong()),
-        item => item.extract().map_err(|_| wrong()),
+        item => in_range(&item).map_err(|error| match error.is_instance_of::<PyTypeError>(py) {
+            true => wrong(),
+            false => error,
+        }),
     };
     let items = plain.try_iter().map_err(|_| wrong())?;
     items.map(integer).collect::<PyResult<_>>().map(Some)

@@ -19,7 +19,7 @@ use pyo3::types::{PyBytes, PyDict, PySet};
 use self::operation::Operation;
 use self::segments::Segments;
 pub use self::transfer::Transfer;
-use crate::calls::{closed, exception, lock, without_gil};
+use crate::calls::{closed, exception, in_range, lock, without_gil};
 use crate::domain::Domain;
 use crate::exit_guard::ExitGuard;
 use crate::logs::deliver_logs;
@@ -73,9 +73,9 @@ impl Team {
         py: Python<'_>,
         domain: &Domain,
         name: Option<String>,
-        nics: Vec<u32>,
-        port: Option<u8>,
-        gid_index: Option<u8>,
+        #[pyo3(from_py_with = in_range)] nics: Vec<u32>,
+        #[pyo3(from_py_with = in_range)] port: Option<u8>,
+        #[pyo3(from_py_with = in_range)] gid_index: Option<u8>,
     ) -> PyResult<Self> {
         let (domain, mut options) = (domain.shared()?, TeamOptions::default());
         options.nics = nics.into_iter().map(Nic::new).collect();
@@ -119,8 +119,7 @@ impl Team {
     }
 
     fn export<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let bindings = self.segments.bindings();
-        let bytes = self.call(py, |team| team.export(&bindings))?;
+        let bytes = self.call(py, |team| self.segments.export(team))?;
         Ok(PyBytes::new(py, &bytes))
     }
 
@@ -132,7 +131,12 @@ impl Team {
         self.call(py, |team| team.remove_peer(rank))
     }
 
-    fn remote(&self, py: Python<'_>, rank: u32, index: u32) -> PyResult<Remote> {
+    fn remote(
+        &self,
+        py: Python<'_>,
+        rank: u32,
+        #[pyo3(from_py_with = in_range)] index: u32,
+    ) -> PyResult<Remote> {
         self.call(py, |team| team.remote(rank, index)).map(Remote)
     }
 

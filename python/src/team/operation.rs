@@ -10,7 +10,7 @@ use pyo3::types::PyBytes;
 use super::Remote;
 use super::blocks::{Block, Selection};
 use super::segments::Segments;
-use crate::calls::exception;
+use crate::calls::{exception, in_range};
 use crate::memory::{Memory, Span};
 use crate::shared::SharedDomain;
 
@@ -48,7 +48,7 @@ impl<'py> FromPyObject<'_, 'py> for Operation<'py> {
                 Self::Atomic {
                     old,
                     remote,
-                    offset,
+                    offset: in_range(&offset)?,
                     expected,
                     operand,
                 }

@@ -1,12 +1,13 @@
 //! A team's own segments.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use pinfold::hmem::{self, Device};
-use pinfold::rma::{Binding, MemoryKind, Segment};
+use pinfold::rma::{Binding, MemoryKind, Segment, Team};
 use pinfold::space::Space;
 use pyo3::prelude::*;
 
@@ -19,6 +20,8 @@ use crate::shared::SharedDomain;
 pub(super) struct Segments {
     /// By the index of the endpoint that each is bound to.
     exposed: Mutex<BTreeMap<u32, Exposed>>,
+    /// Or an export could list a segment that another thread destroys. Locked without the GIL.
+    closing_or_exporting: Mutex<()>,
     has_used_first_endpoint: AtomicBool,
 }
 
@@ -74,24 +77,38 @@ impl Segments {
 
     /// False if a transfer is using the segment.
     pub(super) fn remove(&self, py: Python<'_>, index: u32) -> PyResult<bool> {
-        let Some(mut exposed) = lock(&self.exposed).remove(&index) else {
-            return Ok(true);
-        };
-        let segment = exposed.segment;
-        if let Err(refused) = py.detach(|| segment.destroy()) {
+        let removed = py.detach(|| {
+            let _turn = lock(&self.closing_or_exporting);
+            let Some(mut exposed) = lock(&self.exposed).remove(&index) else {
+                return ControlFlow::Break(true);
+            };
+            let Err(refused) = exposed.segment.destroy() else {
+                return ControlFlow::Continue((exposed.memory, exposed._domain));
+            };
             (exposed.segment, exposed.is_closing) = (refused.value, true);
             lock(&self.exposed).insert(index, exposed);
-            return Ok(false);
+            ControlFlow::Break(false)
+        });
+        match removed {
+            ControlFlow::Break(is_gone) => Ok(is_gone),
+            ControlFlow::Continue((memory, _domain)) => {
+                memory.check(py).map(|()| true).map_err(exception)
+            }
         }
-        exposed.memory.check(py).map(|()| true).map_err(exception)
     }
 
     pub(super) fn indices(&self) -> Vec<u32> {
         lock(&self.exposed).keys().copied().collect()
     }
 
-    pub(super) fn bindings(&self) -> Vec<Binding<'static>> {
-        lock(&self.exposed).values().map(|it| it.binding).collect()
+    /// Call it without the GIL.
+    pub(super) fn export(&self, team: &Team) -> pinfold::Result<Vec<u8>> {
+        let _turn = lock(&self.closing_or_exporting);
+        let bindings: Vec<_> = (lock(&self.exposed).values())
+            .filter(|it| !it.is_closing)
+            .map(|it| it.binding)
+            .collect();
+        team.export(&bindings)
     }
 
     /// Fails if the object of one has left its bytes.
