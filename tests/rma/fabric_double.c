@@ -178,23 +178,25 @@ static ssize_t post_recv(struct fid_ep *ep, void *buf, size_t len, void *desc, f
 	return posted(msg_real.recv(ep, buf, len, NULL, peer, context), context);
 }
 
-static ssize_t post_read(struct fid_ep *ep, void *buf, size_t len, void *desc, fi_addr_t peer,
-			 uint64_t addr, uint64_t key, void *context)
-{
-	begin(ep, buf, len, desc, FI_READ, context);
-	addr = far_offset(ep, peer, addr, key);
-	return posted(rma_real.read(ep, buf, len, NULL, peer, addr, key, context), context);
-}
-
-static ssize_t post_write(struct fid_ep *ep, const struct fi_msg_rma *given, uint64_t flags)
+static ssize_t post_rma(struct fid_ep *ep, const struct fi_msg_rma *given, uint64_t flags, uint64_t right)
 {
 	struct fi_msg_rma msg = *given;
 	struct fi_rma_iov far = *msg.rma_iov;
-	NEED(msg.iov_count == 1 && msg.rma_iov_count == 1 && msg.desc, "a write has one buffer and its descriptor");
-	begin(ep, msg.msg_iov->iov_base, msg.msg_iov->iov_len, *msg.desc, FI_WRITE, msg.context);
+	NEED(msg.iov_count == 1 && msg.rma_iov_count == 1 && msg.desc, "a request has one buffer and its descriptor");
+	begin(ep, msg.msg_iov->iov_base, msg.msg_iov->iov_len, *msg.desc, right, msg.context);
 	far.addr = far_offset(ep, msg.addr, far.addr, far.key);
 	msg.rma_iov = &far, msg.desc = NULL;
-	return posted(rma_real.writemsg(ep, &msg, flags), msg.context);
+	return posted((right == FI_READ ? rma_real.readmsg : rma_real.writemsg)(ep, &msg, flags), msg.context);
+}
+
+static ssize_t post_read(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t flags)
+{
+	return post_rma(ep, msg, flags, FI_READ);
+}
+
+static ssize_t post_write(struct fid_ep *ep, const struct fi_msg_rma *msg, uint64_t flags)
+{
+	return post_rma(ep, msg, flags, FI_WRITE);
 }
 
 static ssize_t cq_read(struct fid_cq *cq, void *entries, size_t room)
@@ -263,7 +265,7 @@ static int ep_open(struct fid_domain *domain, struct fi_info *info, struct fid_e
 	LOCKED;
 	WRAP((*ep)->fid.ops, ep, own->bind = ep_bind, own->close = ep_close);
 	WRAP((*ep)->msg, msg, *own = (struct fi_ops_msg){ sizeof(*own), .send = post_send, .recv = post_recv });
-	WRAP((*ep)->rma, rma, *own = (struct fi_ops_rma){ sizeof(*own), .read = post_read, .writemsg = post_write });
+	WRAP((*ep)->rma, rma, *own = (struct fi_ops_rma){ sizeof(*own), .readmsg = post_read, .writemsg = post_write });
 	return 0;
 }
 

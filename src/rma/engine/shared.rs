@@ -1,6 +1,6 @@
 //! The engine's lock, and who makes progress: callers while they wait, and else the team's thread.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex};
@@ -23,6 +23,9 @@ const SPIN_TIME: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// How long the thread stands aside for a waiter before it looks again.
 const PARK_TIME: Duration = Duration::from_millis(2);
+
+/// How long the thread stays awake after a peer has woken it, since more usually follows.
+const LINGER_TIME: Duration = Duration::from_micros(100);
 
 #[derive(Clone, Copy)]
 enum ThreadState {
@@ -52,11 +55,16 @@ impl Locked {
         self.sleepers > 0 || self.is_signalled.is_some() || self.state.owes_peers()
     }
 
+    /// Whether the thread must take over as soon as no waiter polls.
+    fn needs_thread(&self) -> bool {
+        self.state.is_a_target() || self.needs_every_completion()
+    }
+
     fn should_wake_thread(&self) -> bool {
         match self.thread {
             _ if self.spinners > 0 => false,
             ThreadState::Awake => false,
-            ThreadState::Parked => self.state.is_a_target() || self.needs_every_completion(),
+            ThreadState::Parked => self.needs_thread(),
             ThreadState::Asleep { hears_all, until } => {
                 let is_sooner = |deadline| until.is_none_or(|until| deadline < until);
                 !hears_all && self.needs_every_completion()
@@ -176,7 +184,7 @@ impl Shared {
         mut ready: impl FnMut(&mut EngineState) -> Option<T>,
     ) -> Option<T> {
         let (mut locked, mut quiet_since) = (self.lock(), None);
-        locked.spinners += 1;
+        (locked.spinners, locked.has_spun) = (locked.spinners + 1, true);
         let found = loop {
             let moved = locked.state.poll();
             locked = self.run_tasks(locked);
@@ -221,42 +229,62 @@ impl Shared {
 
     /// The team's thread. It ends when the last rail has been closed.
     pub(super) fn drive(&self) {
-        let mut fds = Vec::new();
+        let (mut fds, mut is_lingering) = (Vec::new(), false);
         while let Some(at_work) = AtWork::begin() {
             let mut locked = self.lock();
             if locked.state.nics().is_empty() {
                 return;
             }
             fds.clear();
-            let longest = match std::mem::take(&mut locked.has_spun) && locked.spinners > 0 {
+            let has_spun = std::mem::take(&mut locked.has_spun);
+            let longest = match has_spun && (locked.spinners > 0 || !locked.needs_thread()) {
                 true => {
-                    locked.thread = ThreadState::Parked;
+                    (locked.thread, is_lingering) = (ThreadState::Parked, false);
                     drop(locked);
                     PARK_TIME
                 }
-                false => self.take_turn(locked, &mut fds),
+                false => {
+                    is_lingering &= locked.state.is_a_target();
+                    self.take_turn(locked, &mut fds)
+                }
             };
             drop(at_work);
             if !longest.is_zero() {
-                fds.push(self.wakes_thread.as_raw_fd());
-                // SAFETY: they are only polled. One that is closed meanwhile wakes the thread at worst.
-                let watch =
-                    |&fd| PollFd::new(unsafe { BorrowedFd::borrow_raw(fd) }, PollFlags::POLLIN);
-                let mut watched: Vec<_> = fds.iter().map(watch).collect();
-                let _ = ppoll(
-                    &mut watched,
-                    (longest < Duration::MAX).then(|| longest.into()),
-                    None,
-                );
-                if watched.last().and_then(PollFd::any) == Some(true) {
-                    let _ = self.wakes_thread.read();
-                }
+                is_lingering = self.sleep_on(&fds, longest, is_lingering);
             }
         }
     }
 
+    /// Says whether one of `fds` has ended the sleep.
+    fn sleep_on(&self, fds: &[RawFd], longest: Duration, lingers: bool) -> bool {
+        // SAFETY: they are only polled. One that is closed meanwhile wakes the thread at worst.
+        let rails = fds.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
+        let all = [self.wakes_thread.as_fd()].into_iter().chain(rails);
+        let mut watched: Vec<_> = all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let mut wait = |time: Duration| {
+            ppoll(
+                &mut watched,
+                (time < Duration::MAX).then(|| time.into()),
+                None,
+            ) != Ok(0)
+        };
+        let start = Instant::now();
+        while !wait(if lingers && start.elapsed() < LINGER_TIME {
+            Duration::ZERO
+        } else {
+            longest
+        }) && start.elapsed() < longest
+        {
+            thread::yield_now();
+        }
+        if watched[0].any() == Some(true) {
+            let _ = self.wakes_thread.read();
+        }
+        watched[1..].iter().any(|fd| fd.any() == Some(true))
+    }
+
     /// Makes progress, and says for how long the thread may then sleep on `fds`.
-    fn take_turn(&self, mut locked: Guard<'_, Locked>, fds: &mut Vec<i32>) -> Duration {
+    fn take_turn(&self, mut locked: Guard<'_, Locked>, fds: &mut Vec<RawFd>) -> Duration {
         locked.thread = ThreadState::Awake;
         let moved = locked.state.poll();
         let mut locked = self.run_tasks(locked);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::fabric::{FabricQueue, Scope};
+use super::fabric::{FabricQueue, Scope, events_of};
 use super::interface::{Call, Channel, Event, Queue, Rail, Serial};
 use crate::nic::fabric::FabricNic;
 use crate::rma::gather::meeting_address;
@@ -79,7 +79,7 @@ impl Queues {
         self.completions.poll(|id, outcome| match outcome {
             // Its connection has ended, and the event that follows says why.
             Err(error) if error.errno() == libc::ECANCELED => {}
-            outcome => events.push(Event::done(id, outcome)),
+            outcome => events.extend(events_of(id, outcome)),
         })
     }
 }

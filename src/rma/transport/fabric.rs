@@ -1,15 +1,31 @@
 //! What libfabric's connected and unconnected endpoints have in common.
 
 use std::fs;
+use std::mem::discriminant;
 use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
-use super::interface::Queue;
+use super::interface::{Event, Queue, Slot};
 use crate::rma::errors::garbled;
 use crate::rma::queue::{Local, Operation, Work};
-use crate::sys::fabric::{Endpoint, Info};
+use crate::sys::fabric::{Endpoint, Info, MOST_GATHERED};
 use crate::wire::{Reader, Writer};
 use crate::{Error, ErrorKind, Result};
+
+/// On a socket, short blocks that follow each other go as one request, which saves system calls.
+const LONGEST_GATHERED: usize = 256 << 10;
+/// Where its id says how many follow the first.
+const MORE_SHIFT: u32 = 48;
+
+/// The events of a request that may have been gathered.
+pub(super) fn events_of(id: u64, outcome: Result<usize>) -> impl Iterator<Item = Event> {
+    (0..=(id >> MORE_SHIFT) as usize).map(move |later| match Event::done(id, outcome.clone()) {
+        Event::Done(serial, Slot::Send(first), outcome) => {
+            Event::Done(serial, Slot::Send(first + later), outcome)
+        }
+        event => event,
+    })
+}
 
 /// An endpoint that serves one connection, since closing it is the only way to take memory back
 /// from a peer that has fallen silent.
@@ -18,6 +34,7 @@ pub(super) struct FabricQueue {
     /// Where messages go, and where reads and writes do.
     pub(super) routes: [u64; 2],
     max_message: usize,
+    most_gathered: usize,
     is_connected: bool,
 }
 
@@ -27,6 +44,11 @@ impl FabricQueue {
             endpoint,
             routes: [0; 2],
             max_message: info.max_message(),
+            most_gathered: if info.is_connected() {
+                info.most_buffers().min(MOST_GATHERED)
+            } else {
+                1
+            },
             is_connected: info.is_connected(),
         }
     }
@@ -34,14 +56,34 @@ impl FabricQueue {
 
 impl Queue for FabricQueue {
     unsafe fn post(&self, batch: &mut [Work]) -> Result<usize> {
-        for (count, work) in batch.iter().enumerate() {
-            let route = self.routes[usize::from(!matches!(work.operation, Operation::Send))];
+        let mut posted = 0;
+        while let [first, rest @ ..] = &batch[posted..] {
+            let is_send = matches!(first.operation, Operation::Send);
+            let joins = |work: &&Work| {
+                let is_short = first.local.len.max(work.local.len) <= LONGEST_GATHERED;
+                !is_send
+                    && is_short
+                    && discriminant(&work.operation) == discriminant(&first.operation)
+            };
+            let more = rest
+                .iter()
+                .take(self.most_gathered - 1)
+                .take_while(joins)
+                .count();
+            let (id, route) = (
+                first.id | (more as u64) << MORE_SHIFT,
+                self.routes[usize::from(!is_send)],
+            );
             // SAFETY: the caller's promise.
-            if !unsafe { self.endpoint.post(work, route) }? {
-                return Ok(count);
+            if !unsafe {
+                self.endpoint
+                    .post(id, &batch[posted..=posted + more], route)
+            }? {
+                break;
             }
+            posted += 1 + more;
         }
-        Ok(batch.len())
+        Ok(posted)
     }
 
     unsafe fn post_receive(&self, id: u64, local: Local) -> Result<()> {

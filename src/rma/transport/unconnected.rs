@@ -126,7 +126,7 @@ impl Network for Unconnected {
 
     unsafe fn send(&self, &route: &u64, work: Work) -> Result<bool> {
         // SAFETY: the caller's promise.
-        unsafe { self.mailbox.queue.endpoint.post(&work, route) }
+        unsafe { self.mailbox.queue.endpoint.post(work.id, &[work], route) }
     }
 
     unsafe fn post_receive(&self, id: u64, local: Local) -> Result<()> {

@@ -12,10 +12,13 @@ use super::info::Info;
 use super::library::SignalHandlers;
 use super::object::{Fid, check, failure, operation, padded};
 use crate::Result;
-use crate::sys::verbs::queue::{Local, Operation, Work};
+use crate::sys::verbs::queue::{Local, Operation, Remote, Work};
 
 /// `FI_ADDR_UNSPEC`.
 const ANY_PEER: u64 = u64::MAX;
+
+/// The most that `tcp` takes in one request.
+pub(crate) const MOST_GATHERED: usize = 4;
 
 enum Peers {
     One { _events: Arc<Events> },
@@ -150,49 +153,56 @@ impl Endpoint {
         unsafe { region.0.bind(&self.ep, 0) }.and_then(|()| region.0.enable())
     }
 
-    /// False if the provider has no room for it yet. On an unconnected endpoint, a write completes
-    /// once it is visible.
+    /// Posts up to [`MOST_GATHERED`] reads or writes as one request of this id, or one send. False if
+    /// the provider has no room for it yet. On an unconnected endpoint, a write completes once it is
+    /// visible.
     ///
     /// # Safety
     /// The provider may use the local bytes until the request completes or the endpoint is dropped.
-    /// Their key is this domain's. The id is not 0, and differs in its low byte from all that are out.
-    pub(crate) unsafe fn post(&self, work: &Work, peer: u64) -> Result<bool> {
-        let (ep, (start, len, mut key)) = (self.ep.as_ptr(), parts(work.local));
+    /// Their keys are this domain's. The id is not 0, and differs in its low byte from all that are out.
+    pub(crate) unsafe fn post(&self, id: u64, gathered: &[Work], peer: u64) -> Result<bool> {
+        let each = |at: usize| gathered[at.min(gathered.len() - 1)];
+        let locals: [_; MOST_GATHERED] = std::array::from_fn(|at| parts(each(at).local));
+        let near = locals.map(|(iov_base, iov_len, _)| libc::iovec { iov_base, iov_len });
+        let mut keys = locals.map(|(.., key)| key);
+        let far: [_; MOST_GATHERED] = std::array::from_fn(|at| match each(at).operation {
+            Operation::Read(Remote { addr, rkey: key })
+            | Operation::Write(Remote { addr, rkey: key }) => fi_rma_iov {
+                addr,
+                len: near[at].iov_len,
+                key,
+            },
+            Operation::Send => fi_rma_iov::default(),
+        });
+        let message = fi_msg_rma {
+            msg_iov: near.as_ptr(),
+            desc: keys.as_mut_ptr(),
+            iov_count: gathered.len().min(MOST_GATHERED),
+            addr: peer,
+            rma_iov: far.as_ptr(),
+            rma_iov_count: gathered.len().min(MOST_GATHERED),
+            // SAFETY: the caller's promise.
+            context: unsafe { self.completions.context_of(id) },
+            data: 0,
+        };
+        let (ep, (start, len, key)) = (self.ep.as_ptr(), locals[0]);
+        let delivery = match self.peers {
+            Peers::One { .. } => 0,
+            Peers::Many(_) => FI_DELIVERY_COMPLETE,
+        };
         // SAFETY: the caller's promise.
         posted(unsafe {
-            let context = self.completions.context_of(work.id);
-            match work.operation {
-                Operation::Send => operation!((*ep).msg, send(ep, start, len, key, peer, context)),
-                Operation::Read(far) => {
-                    operation!(
-                        (*ep).rma,
-                        read(ep, start, len, key, peer, far.addr, far.rkey, context)
-                    )
+            match gathered[0].operation {
+                Operation::Send => {
+                    operation!((*ep).msg, send(ep, start, len, key, peer, message.context))
                 }
-                Operation::Write(far) => {
-                    let message = fi_msg_rma {
-                        msg_iov: &libc::iovec {
-                            iov_base: start,
-                            iov_len: len,
-                        },
-                        desc: &mut key,
-                        iov_count: 1,
-                        addr: peer,
-                        rma_iov: &fi_rma_iov {
-                            addr: far.addr,
-                            len,
-                            key: far.rkey,
-                        },
-                        rma_iov_count: 1,
-                        context,
-                        data: 0,
-                    };
-                    let flags = match self.peers {
-                        Peers::One { .. } => FI_COMPLETION,
-                        Peers::Many(_) => FI_COMPLETION | FI_DELIVERY_COMPLETE,
-                    };
-                    operation!((*ep).rma, writemsg(ep, &message, flags.into()))
+                Operation::Read(_) => {
+                    operation!((*ep).rma, readmsg(ep, &message, FI_COMPLETION.into()))
                 }
+                Operation::Write(_) => operation!(
+                    (*ep).rma,
+                    writemsg(ep, &message, (FI_COMPLETION | delivery).into())
+                ),
             }
         })
     }

@@ -168,6 +168,13 @@ impl Info {
         self.endpoint().type_ == FI_EP_MSG
     }
 
+    /// How many buffers one read or write may have.
+    pub(crate) fn most_buffers(&self) -> usize {
+        // SAFETY: the attributes belong to the info.
+        let sends = unsafe { &*self.get().tx_attr };
+        sends.iov_limit.min(sends.rma_iov_limit).max(1)
+    }
+
     pub(crate) fn max_message(&self) -> usize {
         self.endpoint().max_msg_size
     }

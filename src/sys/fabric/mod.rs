@@ -23,7 +23,7 @@ mod socket;
 
 pub(crate) use completions::Completions;
 pub(crate) use domain::{FabricDomain, Iface, Mr, Rights};
-pub(crate) use endpoint::Endpoint;
+pub(crate) use endpoint::{Endpoint, MOST_GATHERED};
 pub(crate) use events::{ConnectionEvent, ConnectionRequest, Events, Listener};
 pub(crate) use info::Info;
 pub(crate) use provider::Provider;
