@@ -17,7 +17,9 @@ pub(super) struct Announcement {
     pub(super) version: u64,
     /// With the name of its fabric. `None` where only what has changed is told.
     pub(super) identity: Option<(Identity, String)>,
-    /// In order of number. With an identity, all of them.
+    /// How many endpoints there are.
+    pub(super) count: u32,
+    /// In order of number. With an identity, those that are left out have had their segments destroyed.
     pub(super) endpoints: Vec<(u32, Status<SegmentInfo>)>,
 }
 
@@ -35,7 +37,7 @@ impl Announcement {
                 out.u32(nic.index()).prefixed(address);
             }
         }
-        out.u32(self.endpoints.len() as u32);
+        out.u32(self.count).u32(self.endpoints.len() as u32);
         for (index, status) in &self.endpoints {
             status.write(out.u32(*index));
         }
@@ -49,16 +51,15 @@ impl Announcement {
             (version, 1) => (version, Some(read_identity(&mut from)?)),
             _ => return Err(garbled()),
         };
-        let count = from.u32()?;
-        let endpoints = from.list(count.into(), |from| Ok((from.u32()?, Status::read(from)?)))?;
-        let is_in_order = match identity {
-            Some(_) => endpoints.iter().map(|&(index, _)| index).eq(0..count),
-            None => endpoints.is_sorted_by(|a, b| a.0 < b.0),
-        };
+        let (count, listed) = (from.u32()?, from.u32()?);
+        let endpoints = from.list(listed.into(), |from| Ok((from.u32()?, Status::read(from)?)))?;
+        let numbers = endpoints.iter().map(|&(index, _)| index);
+        let is_in_order = numbers.chain([count]).is_sorted_by(|a, b| a < b);
         match is_in_order && from.rest().is_empty() {
             true => Ok(Self {
                 version,
                 identity,
+                count,
                 endpoints,
             }),
             false => Err(garbled()),

@@ -1,7 +1,6 @@
 //! This rank's endpoints, and the segment that is bound to each.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::errors::no_endpoint;
@@ -11,33 +10,44 @@ use super::status::Status;
 use crate::sys::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone)]
-pub(super) struct EndpointState {
-    nics: NicSet,
-    segment: Option<Arc<WeakSegment>>,
+struct Bound {
+    segment: Arc<WeakSegment>,
     is_published: bool,
 }
 
-impl EndpointState {
-    pub(super) fn nics(&self) -> NicSet {
-        self.nics
-    }
+#[derive(Default)]
+struct Endpoints {
+    /// By number.
+    nics: Vec<NicSet>,
+    /// One whose segment has been destroyed leaves this at the next snapshot.
+    current: BTreeMap<u32, Option<Bound>>,
+    snapshots: u64,
+}
 
-    /// `is_named`: whether a publish or an export that is under way names this endpoint.
-    pub(super) fn status(&self, is_named: bool) -> Status<&Arc<WeakSegment>> {
-        match &self.segment {
-            None => Status::Unbound,
-            Some(segment) if !segment.is_alive() => Status::Destroyed,
-            Some(segment) if self.is_published || is_named => Status::Published(segment),
-            Some(_) => Status::Unpublished,
+impl Endpoints {
+    fn status(&self, index: u32) -> Status<&Arc<WeakSegment>> {
+        match self.current.get(&index) {
+            Some(None) => Status::Unbound,
+            Some(Some(bound)) if bound.segment.is_alive() => match bound.is_published {
+                true => Status::Published(&bound.segment),
+                false => Status::Unpublished,
+            },
+            Some(Some(_)) | None => Status::Destroyed,
         }
     }
 }
 
+pub(super) struct Snapshot {
+    /// From 1.
+    pub(super) version: u64,
+    pub(super) count: u32,
+    /// Each with its number and its NICs, but for those whose segments have been destroyed.
+    pub(super) endpoints: Vec<(u32, NicSet, Status<Arc<WeakSegment>>)>,
+}
+
 pub(super) struct Bindings {
     rank: u32,
-    endpoints: Mutex<Vec<EndpointState>>,
-    snapshots: AtomicU64,
+    endpoints: Mutex<Endpoints>,
 }
 
 impl Bindings {
@@ -45,52 +55,83 @@ impl Bindings {
         Self {
             rank,
             endpoints: Mutex::default(),
-            snapshots: AtomicU64::new(0),
         }
     }
 
     /// Makes the next endpoint, and gives its index.
     pub(super) fn add(&self, nics: NicSet) -> u32 {
         let mut endpoints = lock(&self.endpoints);
-        endpoints.push(EndpointState {
-            nics,
-            segment: None,
-            is_published: false,
-        });
-        endpoints.len() as u32 - 1
+        let index = endpoints.nics.len() as u32;
+        endpoints.nics.push(nics);
+        endpoints.current.insert(index, None);
+        index
     }
 
-    pub(super) fn read<T>(&self, index: u32, read: fn(&EndpointState) -> T) -> Result<T> {
-        let found = lock(&self.endpoints).get(index as usize).map(read);
+    pub(super) fn nics(&self, index: u32) -> Result<NicSet> {
+        let found = lock(&self.endpoints).nics.get(index as usize).copied();
         found.ok_or_else(|| no_endpoint(self.rank, index))
     }
 
-    /// Also its version, from 1. Those of `named` that have live segments are published from now on,
-    /// since a peer may hear of them whatever becomes of the call.
-    pub(super) fn snapshot(&self, named: &[u32]) -> Result<(u64, Vec<EndpointState>)> {
-        let mut endpoints = lock(&self.endpoints);
+    /// Names the step that is missing, if one is.
+    pub(super) fn check_published(&self, index: u32) -> Result<()> {
+        self.nics(index)?;
+        lock(&self.endpoints)
+            .status(index)
+            .published(self.rank, index)
+            .map(drop)
+    }
+
+    /// The segments of `named` are published from now on, since a peer may hear of them whatever
+    /// becomes of the call.
+    pub(super) fn snapshot(&self, named: &[u32]) -> Result<Snapshot> {
+        named
+            .iter()
+            .try_for_each(|&index| self.nics(index).map(drop))?;
+        let endpoints = &mut *lock(&self.endpoints);
         for &index in named {
-            let endpoint = endpoints
-                .get(index as usize)
-                .ok_or_else(|| no_endpoint(self.rank, index))?;
-            endpoint.status(true).published(self.rank, index)?;
+            if let status @ (Status::Unbound | Status::Destroyed) = endpoints.status(index) {
+                status.published(self.rank, index)?;
+            }
         }
-        for &index in named {
-            endpoints[index as usize].is_published = true;
+        for index in named {
+            let bound = endpoints.current.get_mut(index).and_then(Option::as_mut);
+            bound
+                .into_iter()
+                .for_each(|bound| bound.is_published = true);
         }
-        Ok((self.snapshots.fetch_add(1, Relaxed) + 1, endpoints.clone()))
+        (endpoints.current)
+            .retain(|_, bound| bound.as_ref().is_none_or(|bound| bound.segment.is_alive()));
+        endpoints.snapshots += 1;
+        let describe = |&index: &u32| {
+            (
+                index,
+                endpoints.nics[index as usize],
+                endpoints.status(index).map(Arc::clone),
+            )
+        };
+        Ok(Snapshot {
+            version: endpoints.snapshots,
+            count: endpoints.nics.len() as u32,
+            endpoints: endpoints.current.keys().map(describe).collect(),
+        })
     }
 
     pub(super) fn bind(&self, index: u32, segment: &Arc<WeakSegment>) -> Result<()> {
-        let endpoint = &mut lock(&self.endpoints)[index as usize];
-        match endpoint.segment.as_ref().filter(|bound| bound.is_alive()) {
-            Some(bound) if Arc::ptr_eq(bound, segment) => {}
+        let mut endpoints = lock(&self.endpoints);
+        let bound = endpoints.current.entry(index).or_default();
+        match bound.as_ref().filter(|bound| bound.segment.is_alive()) {
+            Some(bound) if Arc::ptr_eq(&bound.segment, segment) => {}
             Some(_) => {
                 let cause = format!("endpoint {index} has a segment bound to it already");
                 return Err(Error::new(ErrorKind::InvalidInput, libc::EEXIST, cause)
                     .remedy("make another endpoint, or destroy that segment first"));
             }
-            None => (endpoint.segment, endpoint.is_published) = (Some(Arc::clone(segment)), false),
+            None => {
+                *bound = Some(Bound {
+                    segment: Arc::clone(segment),
+                    is_published: false,
+                })
+            }
         }
         Ok(())
     }

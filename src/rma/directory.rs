@@ -2,11 +2,11 @@
 //!
 //! The ranks of its job come first. A peer that is added gets the next number, which is never used again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, RwLock};
 
 use super::announcement::Announcement;
-use super::errors::{garbled, never_published, no_endpoint, peer_is_gone};
+use super::errors::{destroyed, garbled, never_published, no_endpoint, peer_is_gone};
 use super::nic_set::NicSet;
 use super::peer::{Identity, Origin, Peer, PeerId};
 use super::remote::RemoteSegment;
@@ -16,7 +16,7 @@ use crate::sys::sync::{read_lock, write_lock};
 use crate::{Error, ErrorKind, Result};
 
 /// By endpoint: this rank's own segments.
-pub(super) type OwnSegments = [Option<Arc<WeakSegment>>];
+pub(super) type OwnSegments = BTreeMap<u32, Arc<WeakSegment>>;
 
 /// A peer, and the rank that it has lost.
 type Former = (PeerId, u32);
@@ -25,7 +25,9 @@ struct Entry {
     peer: Arc<Peer>,
     /// That of the announcement that it shows.
     version: u64,
-    endpoints: Vec<Status<RemoteSegment>>,
+    count: u32,
+    /// In order of number, but for those whose segments have been destroyed.
+    endpoints: Vec<(u32, Status<RemoteSegment>)>,
 }
 
 #[derive(Default)]
@@ -99,11 +101,14 @@ impl Directory {
 
     pub(super) fn look_up(&self, rank: u32, endpoint: u32) -> Result<RemoteSegment> {
         self.with_entry(rank, |entry| {
-            let status = entry.endpoints.get(endpoint as usize);
-            status
-                .ok_or_else(|| no_endpoint(rank, endpoint))?
-                .published(rank, endpoint)
-                .cloned()
+            match entry
+                .endpoints
+                .binary_search_by_key(&endpoint, |&(index, _)| index)
+            {
+                Ok(at) => entry.endpoints[at].1.published(rank, endpoint).cloned(),
+                Err(_) if endpoint < entry.count => Err(destroyed(rank, endpoint)),
+                Err(_) => Err(no_endpoint(rank, endpoint)),
+            }
         })
     }
 
@@ -153,15 +158,14 @@ impl Directory {
         // This rank's own entry is never behind what it has exported.
         if rank != self.own_rank {
             table.names.extend(name.map(|name| (name, rank)));
-            self.apply(&mut table, rank, announced, &[])?;
+            self.apply(&mut table, rank, announced, &OwnSegments::new());
         }
         Ok((rank, replaced))
     }
 
     /// Takes in this rank's own export.
-    pub(super) fn update_own(&self, announced: Announcement, own: &OwnSegments) -> Result<()> {
-        self.apply(&mut write_lock(&self.table), self.own_rank, announced, own)
-            .map(drop)
+    pub(super) fn update_own(&self, announced: Announcement, own: &OwnSegments) {
+        self.apply(&mut write_lock(&self.table), self.own_rank, announced, own);
     }
 
     /// Takes in a publish: by rank, what has changed. Gives the peers that others have replaced.
@@ -169,12 +173,16 @@ impl Directory {
         &self,
         all: Vec<Option<Announcement>>,
         own: &OwnSegments,
-    ) -> Result<Vec<Former>> {
+    ) -> Vec<Former> {
         let (mut table, mut replaced) = (write_lock(&self.table), Vec::new());
         for (announced, rank) in all.into_iter().zip(0..) {
-            let own = if rank == self.own_rank { own } else { &[] };
+            let own = if rank == self.own_rank {
+                own
+            } else {
+                &OwnSegments::new()
+            };
             match announced {
-                Some(announced) => replaced.extend(self.apply(&mut table, rank, announced, own)?),
+                Some(announced) => replaced.extend(self.apply(&mut table, rank, announced, own)),
                 None => table
                     .entries
                     .get(&rank)
@@ -183,7 +191,7 @@ impl Directory {
             }
         }
         table.has_published = true;
-        Ok(replaced)
+        replaced
     }
 
     pub(super) fn remove(&self, rank: u32) -> Result<Former> {
@@ -202,26 +210,19 @@ impl Directory {
         rank: u32,
         announced: Announcement,
         own: &OwnSegments,
-    ) -> Result<Option<Former>> {
-        let (
-            Announcement {
-                version,
-                identity,
-                endpoints,
-            },
-            mut replaced,
-        ) = (announced, None);
-        let is_new = |(identity, _): &(Identity, String)| {
+    ) -> Option<Former> {
+        let is_new = |(identity, _): &&(Identity, String)| {
             table
                 .entries
                 .get(&rank)
                 .is_none_or(|entry| entry.peer.id() != identity.id)
         };
-        if let Some((identity, _)) = identity.filter(is_new) {
+        let mut replaced = None;
+        if let Some((identity, _)) = announced.identity.as_ref().filter(is_new) {
             replaced = table.remove(rank);
             table.ranks.insert(identity.id, rank);
             let peer = Arc::new(Peer::new(
-                identity,
+                identity.clone(),
                 rank,
                 (rank < self.size).then_some(self.own_rank),
             ));
@@ -230,6 +231,7 @@ impl Directory {
                 Entry {
                     peer,
                     version: 0,
+                    count: 0,
                     endpoints: Vec::new(),
                 },
             );
@@ -237,14 +239,11 @@ impl Directory {
         // A rank that was removed during the publish stays so.
         if let Some(entry) = table.entries.get_mut(&rank) {
             entry.peer.mark_up(NicSet::all());
-            if version > entry.version {
-                entry.version = version;
-                for (index, status) in endpoints {
-                    entry.update(self.team, index, status, own)?;
-                }
+            if announced.version > entry.version {
+                entry.update(self.team, announced, own);
             }
         }
-        Ok(replaced)
+        replaced
     }
 }
 
@@ -277,32 +276,42 @@ impl Table {
 }
 
 impl Entry {
-    fn update(
-        &mut self,
-        team: u64,
-        index: u32,
-        status: Status<SegmentInfo>,
-        own: &OwnSegments,
-    ) -> Result<()> {
-        let at = index as usize;
-        if at == self.endpoints.len() {
-            self.endpoints.push(Status::Unbound);
-        }
-        let known = self.endpoints.get_mut(at).ok_or_else(garbled)?;
-        match (&*known, &status) {
-            (Status::Published(old), Status::Published(new)) if old.info() == new => return Ok(()),
-            (Status::Published(old), _) => old.mark_destroyed(),
-            _ => {}
-        }
-        *known = status.map(|info| {
-            RemoteSegment::new(
-                team,
-                &self.peer,
+    fn update(&mut self, team: u64, announced: Announcement, own: &OwnSegments) {
+        let (mut before, mut now) = (
+            BTreeMap::from_iter(self.endpoints.drain(..)),
+            BTreeMap::new(),
+        );
+        for (index, status) in announced.endpoints {
+            let known = before.remove(&index);
+            let new = |info: SegmentInfo| {
+                RemoteSegment::new(team, &self.peer, index, info, own.get(&index).cloned())
+            };
+            now.insert(
                 index,
-                info,
-                own.get(at).cloned().flatten(),
-            )
-        });
-        Ok(())
+                match (known, status) {
+                    (Some(Status::Published(same)), Status::Published(info))
+                        if *same.info() == info =>
+                    {
+                        Status::Published(same)
+                    }
+                    (known, status) => {
+                        known.into_iter().for_each(mark_destroyed);
+                        status.map(new)
+                    }
+                },
+            );
+        }
+        match announced.identity {
+            Some(_) => before.into_values().for_each(mark_destroyed),
+            None => now.append(&mut before),
+        }
+        now.retain(|_, status| !matches!(status, Status::Destroyed));
+        self.endpoints.reserve_exact(now.len());
+        self.endpoints.extend(now);
+        (self.version, self.count) = (announced.version, announced.count);
     }
+}
+
+fn mark_destroyed(status: Status<RemoteSegment>) {
+    status.map(|segment| segment.mark_destroyed());
 }

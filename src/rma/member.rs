@@ -15,7 +15,6 @@ use super::nic_set::NicSet;
 use super::options::TeamOptions;
 use super::peer::{Identity, PeerId};
 use super::settings::Settings;
-use super::status::{SegmentInfo, Status};
 use super::transport::open_rails;
 use super::turn::Turns;
 use crate::nic::fabric::Provider;
@@ -27,7 +26,7 @@ const LONGEST_NAME: usize = 1024;
 pub(super) struct LastPublish {
     /// The same on ranks that have heard the same.
     pub(super) history: u32,
-    pub(super) endpoints: Vec<(u32, Status<SegmentInfo>)>,
+    pub(super) told: Announcement,
 }
 
 /// This process as one rank of a team.

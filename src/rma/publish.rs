@@ -1,9 +1,12 @@
 //! Publishing: telling every rank of the job what has changed since the last time.
 
+use std::collections::BTreeMap;
+
 use super::announcement::Announcement;
 use super::describe::describe;
 use super::gather::{AllGather, Exchange};
 use super::member::{LastPublish, Member};
+use super::status::Status;
 use crate::Result;
 use crate::sys::sync::lock;
 
@@ -38,9 +41,12 @@ fn exchange(
         .as_ref()
         .map(|(whole, _)| whole)
         .map_err(Clone::clone);
-    let changes = last
-        .as_ref()
-        .map(|last| (last.history, mine.clone().map(|whole| changes(whole, last))));
+    let changes = last.as_ref().map(|last| {
+        (
+            last.history,
+            mine.clone().map(|whole| changes(whole, &last.told)),
+        )
+    });
     let mut history =
         crc32fast::Hasher::new_with_initial(last.as_ref().map_or(0, |last| last.history));
     let bodies = match exchange.try_changes(changes)? {
@@ -62,32 +68,35 @@ fn exchange(
             .map(|()| announced)
     };
     let all = bodies.into_iter().map(read).collect::<Result<_>>()?;
-    for replaced in member.directory.update_job(all, &own)? {
+    for replaced in member.directory.update_job(all, &own) {
         member.engine.change(|engine| engine.hang_up_on(replaced))?;
     }
     Ok(LastPublish {
         history: history.finalize(),
-        endpoints: whole.endpoints,
+        told: whole,
     })
 }
 
 /// No bytes, if nothing has changed.
-fn changes(whole: &Announcement, last: &LastPublish) -> Vec<u8> {
-    let has_changed =
-        |endpoint: &&(u32, _)| last.endpoints.get(endpoint.0 as usize) != Some(endpoint);
-    let changes = Announcement {
-        version: whole.version,
-        identity: None,
-        endpoints: whole
-            .endpoints
-            .iter()
-            .filter(has_changed)
-            .cloned()
-            .collect(),
-    };
-    if changes.endpoints.is_empty() {
-        Vec::new()
-    } else {
-        changes.to_bytes()
+fn changes(whole: &Announcement, last: &Announcement) -> Vec<u8> {
+    let gone = last
+        .endpoints
+        .iter()
+        .map(|&(index, _)| (index, Status::Destroyed));
+    let mut changed = BTreeMap::from_iter(gone.chain(whole.endpoints.iter().cloned()));
+    for (index, before) in &last.endpoints {
+        if changed.get(index) == Some(before) {
+            changed.remove(index);
+        }
     }
+    if changed.is_empty() && whole.count == last.count {
+        return Vec::new();
+    }
+    let endpoints = changed.into_iter().collect();
+    Announcement {
+        identity: None,
+        endpoints,
+        ..*whole
+    }
+    .to_bytes()
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::announcement::Announcement;
-use super::bindings::EndpointState;
 use super::describe::describe;
 use super::endpoint::{Binding, Endpoint};
 use super::engine::EngineState;
@@ -79,7 +78,7 @@ impl Team {
     /// An endpoint that was made earlier.
     pub(crate) fn endpoint_at(&self, index: u32) -> Result<Endpoint> {
         self.check_usable()?;
-        let nics = self.0.bindings.read(index, EndpointState::nics)?;
+        let nics = self.0.bindings.nics(index)?;
         Ok(Endpoint::new(&self.0, index, nics))
     }
 
@@ -120,7 +119,8 @@ impl Team {
         self.check_has_fabric()?;
         let (announced, own) = describe(&self.0, endpoints)?;
         let bytes = announced.export();
-        self.0.directory.update_own(announced, &own).map(|()| bytes)
+        self.0.directory.update_own(announced, &own);
+        Ok(bytes)
     }
 
     /// Adds the peer that has [exported](Self::export) these bytes, or updates it, and gives its rank
@@ -160,11 +160,7 @@ impl Team {
     pub fn remote(&self, rank: u32, endpoint: u32) -> Result<RemoteSegment> {
         self.check_usable()?;
         if rank == self.rank() {
-            let status = self
-                .0
-                .bindings
-                .read(endpoint, |state| state.status(false).map(drop))?;
-            status.published(rank, endpoint)?;
+            self.0.bindings.check_published(endpoint)?;
         }
         self.0.directory.look_up(rank, endpoint)
     }

@@ -32,7 +32,7 @@ two_ranks() {
 greet() { two_ranks "$BIN/examples/$1" | sort | diff - <(printf 'rank %s has: hello from rank %s\n' 0 1 1 0); }
 
 every_test() {
-	rma in_huge_pages transfers:: failures:: peers:: notices:: a_writer_that_wakes_up --skip for_a_user --skip a_backlog
+	rma in_huge_pages transfers:: failures:: peers:: notices:: a_writer_that_wakes_up --skip for_a_user --skip a_backlog --skip middle_of_gets
 	LD_LIBRARY_PATH=$BIN/drivers rma devices::
 	two_ranks "$BIN/rma_c_abi"
 	greet put_get
@@ -67,5 +67,5 @@ if [[ $full = 1 ]]; then
 	every_test
 	ring
 else
-	RMA_LARGEST_MIB=3 rma four_ranks killed destroyed_segment_takes_no
+	RMA_LARGEST_MIB=3 rma four_ranks a_rank_killed destroyed_segment_takes_no
 fi

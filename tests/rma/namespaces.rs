@@ -233,7 +233,11 @@ fn a_target_with_no_file_to_spare_serves_its_peers_and_later_takes_new_ones() {
         let hoard = Vec::from_iter(std::iter::from_fn(|| File::open("/").ok()));
         let mut batch = Batch::new();
         batch.notify(far.team.add_peer(&own).unwrap(), b"").unwrap();
-        assert_fails(far.endpoint.run(batch), libc::EMFILE, "open an endpoint");
+        assert_fails(
+            far.endpoint.run(batch),
+            libc::EMFILE,
+            "libfabric cannot open",
+        );
         late.flood(&bytes);
         thread::sleep(Duration::from_millis(200));
         near.endpoint.put(&remote, 0, b"again").unwrap();
@@ -327,9 +331,9 @@ fn strays_at_a_teams_port_get_nothing_and_hold_up_nobody() {
             });
             assert_eq!(hung_up.unwrap(), 0);
         }
-        // The strays' own ends, and the two of the link.
+        // The strays' own ends, and the sockets and queues of the link's two.
         eventually("the silent ones take no file", || {
-            open_files() <= files + strays.len() + 4
+            open_files() <= files + strays.len() + 10
         });
     });
 }

@@ -71,6 +71,52 @@ fn a_peer_is_added_updated_and_removed() {
 }
 
 #[test]
+fn hanging_up_in_the_middle_of_gets_leaves_the_team_whole() {
+    const LEN: usize = 4 << 20;
+    let [near, far] = [""; 2].map(Node::new);
+    let ((segment, bytes), sink) = (far.offer(LEN), near.kind.allocate(LEN).unwrap());
+    segment.write(0, &pattern(0, LEN)).unwrap();
+    for _ in 0..10 {
+        let (remote, mut batch) = (near.meet(&bytes), Batch::new());
+        near.endpoint.get(&remote, 0, &sink).unwrap();
+        assert_holds(&sink, 0, &pattern(0, LEN));
+        sink.memset(.., 0).unwrap();
+        (0..1000).for_each(|_| batch.get(&remote, 0, &sink).unwrap());
+        let mut transfer = near.endpoint.start(batch).unwrap();
+        assert!(!transfer.wait_timeout(Duration::from_millis(2)).unwrap());
+        near.team.remove_peer(remote.rank()).unwrap();
+        assert_fails(transfer.wait(), libc::ESTALE, "was removed");
+    }
+}
+
+#[test]
+fn an_export_tells_only_of_the_segments_that_there_are() {
+    let [near, far] = [""; 2].map(Node::new);
+    let (_kept, first) = far.offer(1);
+    for index in 1..100 {
+        let (segment, endpoint) = (
+            far.kind.allocate(1).unwrap(),
+            far.team.endpoint(&[]).unwrap(),
+        );
+        let bytes = far
+            .team
+            .export(&[endpoint.bind(&segment).unwrap()])
+            .unwrap();
+        let remote = near
+            .team
+            .remote(near.team.add_peer(&bytes).unwrap(), index)
+            .unwrap();
+        assert_eq!(
+            (bytes.len(), remote.addr()),
+            (first.len() + 40, segment.addr() as u64)
+        );
+    }
+    assert_fails(near.team.remote(1, 98), libc::ESTALE, "was destroyed");
+    assert_fails(near.team.remote(1, 100), libc::ENXIO, "no endpoint 100");
+    assert_eq!(near.team.remote(1, 0).unwrap().size(), 1);
+}
+
+#[test]
 fn a_later_team_of_the_same_name_replaces_the_earlier() {
     let named = || Node::on(fabric::open("", &NicOptions::default()), Some("decode-3"));
     let (near, old, new) = (Node::new(""), named(), named());

@@ -55,7 +55,7 @@ fn version_2_of_a_publish_has_these_bytes_and_then_only_changes() {
     };
 
     let rounds = rounds_of(|mut gather| team.publish(&bound, &mut gather).unwrap());
-    let (random, segment_id) = (&rounds[2][12..36], &rounds[2][97..105]);
+    let (random, segment_id) = (&rounds[2][12..36], &rounds[2][93..101]);
     let body = [
         // Its version, and that an identity follows: an id and a time, the fabric, no name, no address.
         &words(&[1])[..],
@@ -63,8 +63,8 @@ fn version_2_of_a_publish_has_these_bytes_and_then_only_changes() {
         random,
         &prefixed(b"verbs"),
         &prefixed(b""),
-        // Each endpoint's number and stage. The last one's segment has no NICs.
-        &halves(&[0, 4, 0, 0, 1, 1, 2, 2, 3, 3]),
+        // Four endpoints, of which three are listed, by number and stage. The last one's segment has no NICs.
+        &halves(&[0, 4, 3, 0, 0, 1, 1, 3, 3]),
         segment_id,
         &words(&[segment.addr() as u64, 77, 0]),
     ]
@@ -78,7 +78,7 @@ fn version_2_of_a_publish_has_these_bytes_and_then_only_changes() {
 
     drop(segment);
     let rounds = rounds_of(|mut gather| team.publish(&[], &mut gather).unwrap());
-    let changes = [words(&[3]), halves(&[0, 2, 1, 2, 3, 2])].concat();
+    let changes = [words(&[3]), halves(&[0, 4, 2, 1, 2, 3, 2])].concat();
     assert_eq!(rounds, [header(1, history, changes.len()), changes]);
 }
 
@@ -144,7 +144,7 @@ fn exported(format: u32, fabric: &str) -> Vec<u8> {
         &prefixed(b"prefill-0"),
         &halves(&[1, 0]),
         &prefixed(&[9]),
-        &halves(&[1, 0, 4]),
+        &halves(&[1, 1, 0, 4]),
         &words(&[13, 0x7000, 4096, 1]),
     ];
     sealed(&parts.concat())

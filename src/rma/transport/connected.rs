@@ -22,6 +22,8 @@ use crate::{ErrorKind, Result};
 /// For a provider that has no descriptor to sleep on.
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
+/// Enough to take in what a peer has left, and few enough that others cannot keep the call going.
+const LAST_POLLS: usize = 128;
 /// With no file to spare, a waiting call cannot be taken and keeps the listener readable. That is
 /// looked for once in this many sleeps, and the listener is then only polled, at this interval.
 const SLEEPS_BETWEEN_CHECKS: u32 = 64;
@@ -55,20 +57,32 @@ struct Queues {
     /// With the address that it gives to peers.
     listener: Mutex<Option<(Listener, Vec<u8>)>>,
     events: Arc<Events>,
-    completions: Arc<Completions>,
+    /// One that all channels share, or else that of each live channel.
+    completions: Mutex<Vec<Arc<Completions>>>,
+    shares_completions: bool,
     nic: Arc<FabricNic>,
 }
 
 impl Queues {
+    fn completions_for_a_channel(&self) -> Result<Arc<Completions>> {
+        match self.shares_completions {
+            true => Ok(Arc::clone(&lock(&self.completions)[0])),
+            false => Completions::new(self.nic.domain()),
+        }
+    }
+
     /// `call` is the peer's address and the hello, for the end that calls.
     fn channel(
-        &self,
+        self: &Arc<Self>,
         serial: Serial,
+        completions: Arc<Completions>,
         info: &Info,
         call: Option<[Vec<u8>; 2]>,
     ) -> Result<Box<dyn Channel>> {
-        let endpoint = Endpoint::connected(&self.completions, &self.events, info, serial)?;
+        let endpoint = Endpoint::connected(&completions, &self.events, info, serial)?;
+        lock(&self.completions).extend((!self.shares_completions).then_some(completions));
         Ok(Box::new(ConnectedChannel {
+            queues: Arc::clone(self),
             queue: FabricQueue::new(endpoint, info),
             call,
             has_greeted: false,
@@ -76,11 +90,13 @@ impl Queues {
     }
 
     fn poll_completions(&self, events: &mut Vec<Event>) -> Result<bool> {
-        self.completions.poll(|id, outcome| match outcome {
+        let mut take = |id, outcome: Result<usize>| match outcome {
             // Its connection has ended, and the event that follows says why.
             Err(error) if error.errno() == libc::ECANCELED => {}
             outcome => events.extend(events_of(id, outcome)),
-        })
+        };
+        let poll = |is_drained, queue: &Arc<Completions>| Ok(queue.poll(&mut take)? && is_drained);
+        lock(&self.completions).iter().try_fold(true, poll)
     }
 }
 
@@ -88,11 +104,16 @@ pub(super) struct ConnectedRail(Arc<Queues>);
 
 impl ConnectedRail {
     pub(super) fn open(nic: Arc<FabricNic>) -> Result<Arc<dyn Rail>> {
+        let shares_completions = Completions::can_be_shared(nic.domain());
+        let shared = shares_completions
+            .then(|| Completions::new(nic.domain()))
+            .transpose()?;
         Ok(Arc::new(Self(Arc::new(Queues {
             shortage: FileShortage::default(),
             listener: Mutex::default(),
             events: Events::new(nic.domain())?,
-            completions: Completions::new(nic.domain())?,
+            completions: Mutex::new(Vec::from_iter(shared)),
+            shares_completions,
             nic,
         }))))
     }
@@ -156,12 +177,13 @@ impl Rail for ConnectedRail {
             nic.domain().info(),
             Some([address.to_vec(), hello.to_vec()]),
         );
+        let completions = self.0.completions_for_a_channel()?;
         match Info::parse_address(address).filter(|_| nic.provider().uses_sockets()) {
             // The kernel's routes choose the interface.
             Some(far) => self
                 .0
-                .channel(serial, &info.between(None, Some(far))?, call),
-            None => self.0.channel(serial, info, call),
+                .channel(serial, completions, &info.between(None, Some(far))?, call),
+            None => self.0.channel(serial, completions, info, call),
         }
     }
 
@@ -179,33 +201,33 @@ impl Rail for ConnectedRail {
             return Ok(true);
         };
         // What the peer said before it hung up comes first.
-        while !self.0.poll_completions(events)? {}
+        for _ in 0..LAST_POLLS {
+            if self.0.poll_completions(events)? {
+                break;
+            }
+        }
         events.push(self.event_of(event));
         Ok(false)
     }
 
     fn prepare_to_sleep(&self, _: bool, fds: &mut Vec<RawFd>) -> Result<Duration> {
-        let Queues {
-            events,
-            completions,
-            ..
-        } = &*self.0;
-        let Some((of_completions, of_events)) = completions.fd().zip(events.fd()) else {
-            return Ok(POLL_INTERVAL);
-        };
-        let has_no_files = self.0.shortage.check();
-        fds.extend(
-            [of_completions]
-                .into_iter()
-                .chain((!has_no_files).then_some(of_events)),
-        );
-        Ok(
-            match (has_no_files || events.may_sleep()) && completions.may_sleep() {
-                true if has_no_files => INTERVAL_WITH_NO_FILES,
-                true => Duration::MAX,
+        let mut sleep_on = |fd: Option<RawFd>, may_sleep| {
+            fds.extend(fd);
+            match may_sleep {
+                true if fd.is_some() => Duration::MAX,
+                true => POLL_INTERVAL,
                 false => Duration::ZERO,
-            },
-        )
+            }
+        };
+        let of_events = match self.0.shortage.check() {
+            true => INTERVAL_WITH_NO_FILES,
+            false => sleep_on(self.0.events.fd(), self.0.events.may_sleep()),
+        };
+        let completions = lock(&self.0.completions);
+        let each = completions
+            .iter()
+            .map(|queue| sleep_on(queue.fd(), queue.may_sleep()));
+        Ok(each.fold(of_events, Duration::min))
     }
 }
 
@@ -221,9 +243,11 @@ impl Call for Request {
     }
 
     fn accept(&mut self, serial: Serial) -> Result<Box<dyn Channel>> {
+        let completions = self.queues.completions_for_a_channel()?;
         let request = self.request.take().expect("a call is answered once");
         // An endpoint that fails half made has closed the socket, so it is not rejected as well.
-        self.queues.channel(serial, &request.info, None)
+        self.queues
+            .channel(serial, completions, &request.info, None)
     }
 
     fn refuse(&mut self, errno: i32) {
@@ -248,6 +272,16 @@ struct ConnectedChannel {
     queue: FabricQueue,
     call: Option<[Vec<u8>; 2]>,
     has_greeted: bool,
+    queues: Arc<Queues>,
+}
+
+impl Drop for ConnectedChannel {
+    fn drop(&mut self) {
+        let own = self.queue.endpoint.completions();
+        if !self.queues.shares_completions {
+            lock(&self.queues.completions).retain(|queue| !Arc::ptr_eq(queue, own));
+        }
+    }
 }
 
 impl Channel for ConnectedChannel {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::domain::FabricDomain;
 use super::ffi::*;
+use super::library::Libfabric;
 use super::object::{Fid, check, failure, operation};
 use crate::Result;
 
@@ -27,7 +28,7 @@ unsafe impl Send for Contexts {}
 // SAFETY: as above.
 unsafe impl Sync for Contexts {}
 
-/// Connected endpoints may share one. Each other endpoint has its own.
+/// Endpoints share one only where [`can_be_shared`](Self::can_be_shared).
 pub(crate) struct Completions {
     pub(super) cq: Fid<fid_cq>,
     fd: Option<RawFd>,
@@ -36,12 +37,22 @@ pub(crate) struct Completions {
 }
 
 impl Completions {
+    /// Closing an endpoint spoils its queue on `ofi_rxm`, and in mid-read on the `tcp` of before 1.18,
+    /// which then frees that request twice.
+    pub(crate) fn can_be_shared(domain: &FabricDomain) -> bool {
+        domain.info().is_connected() && Libfabric::loaded().api >= 1 << 16 | 18
+    }
+
     pub(crate) fn new(domain: &Arc<FabricDomain>) -> Result<Arc<Self>> {
         let (parent, info) = (domain.domain.as_ptr(), domain.info());
         let needs_contexts = info.get().mode & (FI_CONTEXT | FI_CONTEXT2) != 0;
         let open = |wait_obj| {
             let mut attr = fi_cq_attr {
-                size: if info.is_connected() { 8192 } else { 256 },
+                size: if Self::can_be_shared(domain) {
+                    8192
+                } else {
+                    256
+                },
                 format: FI_CQ_FORMAT_MSG,
                 wait_obj,
                 ..Default::default()

@@ -47,8 +47,7 @@ impl Endpoint {
         endpoint.ep.enable().map(|()| endpoint)
     }
 
-    /// A reliable datagram endpoint, for about this many peers. It has a completion queue of its own,
-    /// since `ofi_rxm` leaves a shared one pointing at an endpoint that has been closed.
+    /// A reliable datagram endpoint, for about this many peers. It has a completion queue of its own.
     pub(crate) fn unconnected(
         domain: &Arc<FabricDomain>,
         info: &Info,
