@@ -271,6 +271,7 @@ int pinfold_test(struct pinfold_team *team, pinfold_transfer transfer, int *done
 
 /**
  * Waits for a transfer, and gives its outcome. After an error any part of the bytes may have moved.
+ * Over a socket some may still arrive, until the target removes this peer or destroys the segment.
  */
 int pinfold_wait(struct pinfold_team *team, pinfold_transfer transfer);
 
