@@ -32,8 +32,6 @@ struct State {
     waiting: VecDeque<Job>,
     /// The NIC of the job that is being done.
     busy_with: Option<u32>,
-    /// How many jobs have been taken.
-    taken: u64,
     thread: Option<Thread>,
     is_started: bool,
     is_stopped: bool,
@@ -102,7 +100,7 @@ impl Background {
                 state = wait(&self.changed, state, NO_LIMIT);
                 continue;
             };
-            (state.busy_with, state.taken) = (Some(job.query.nic), state.taken + 1);
+            state.busy_with = Some(job.query.nic);
             drop(state);
             job.serve(store);
             job.witness.release(store);
@@ -122,12 +120,15 @@ impl Background {
         let _no_cancel = NoCancel::new();
         let is_meant = |number: u32| nic.is_none_or(|nic| nic == number);
         let mut state = lock(&self.state);
-        state.waiting.retain(|job| {
-            let is_dropped = is_meant(job.query.nic);
-            is_dropped.then(|| job.witness.release(store)).is_none()
-        });
-        let taken = state.taken;
-        while state.busy_with.is_some_and(is_meant) && state.taken == taken && !in_callback() {
+        // Jobs that come during the wait would take such a lease too.
+        loop {
+            state.waiting.retain(|job| {
+                let is_dropped = is_meant(job.query.nic);
+                is_dropped.then(|| job.witness.release(store)).is_none()
+            });
+            if !state.busy_with.is_some_and(is_meant) || in_callback() {
+                return;
+            }
             state = wait(&self.changed, state, NO_LIMIT);
         }
     }

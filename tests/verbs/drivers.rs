@@ -78,7 +78,8 @@ fn a_put_to_a_destroyed_segment_does_not_land_in_its_successor() {
         }
         assert!(count("reused_keys") > 0);
 
-        // A key that no peer has asked for costs nothing more.
+        // A key that no peer has asked for costs what any exact one does: a registration that takes
+        // it, one that shows the next to be free, and the real one.
         let elsewhere = Memory::new(PAGES);
         // SAFETY: as above.
         let segment = || unsafe { kind.at(elsewhere.as_ptr(), PAGES) }.unwrap();
@@ -93,7 +94,7 @@ fn a_put_to_a_destroyed_segment_does_not_land_in_its_successor() {
         drop(old);
         let before = count("registrations");
         drop(segment());
-        assert_eq!(count("registrations"), before + 1);
+        assert_eq!(count("registrations"), before + 3);
     });
 }
 

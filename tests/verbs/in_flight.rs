@@ -1,6 +1,7 @@
 //! What happens to memory and keys while the double keeps a transfer in flight.
 
 use std::thread;
+use std::time::Duration;
 
 use pinfold::space::{Space, Spaces};
 use pinfold::{Access, Result, Watch};
@@ -101,7 +102,10 @@ fn the_source_of_a_put_is_busy_until_the_put_ends() {
 fn a_put_fails_if_its_target_is_destroyed_under_it() {
     on_double("a", || {
         let [near, far] = two_ranks(PAGES);
-        let (target, pause) = (near.team.remote(1, 0).unwrap(), Pause::start());
+        let target = near.team.remote(1, 0).unwrap();
+        // The first use connects and fetches the keys.
+        near.endpoint.put(&target, 0, b"first").unwrap();
+        let pause = Pause::start();
         let put = near.endpoint.start_put(&target, 0, &near.segment).unwrap();
         let (in_flight, source, target) = (
             count("in_flight"),
@@ -113,7 +117,11 @@ fn a_put_fails_if_its_target_is_destroyed_under_it() {
         let refused = source.unwrap_err();
         assert_eq!(refused.error.errno(), libc::EBUSY, "{}", refused.error);
 
-        assert_refused(put.wait(), libc::ESTALE, "rank 1: it refused a key");
+        assert_refused(
+            put.wait(),
+            libc::ESTALE,
+            "endpoint 0 of rank 1 was destroyed",
+        );
         refused.value.destroy().unwrap();
     });
 }
@@ -130,7 +138,9 @@ fn a_datagram_arrives_only_once_it_has_left() {
         );
         drop(pause);
         assert_eq!(
-            far.team.receive(&mut room, Default::default()).unwrap(),
+            far.team
+                .receive(&mut room, Duration::from_secs(30))
+                .unwrap(),
             Some((0, 5))
         );
         assert_eq!(&room[..5], b"hello");
