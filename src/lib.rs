@@ -37,6 +37,7 @@ mod descriptor;
 mod domain;
 mod error;
 pub mod hmem;
+mod libfabric;
 mod nic;
 pub mod rma;
 pub mod space;

@@ -2,7 +2,6 @@
 
 pub(crate) mod bounds;
 pub(crate) mod cow;
-pub(crate) mod fabric;
 pub(crate) mod fork;
 pub(crate) mod gpu;
 pub(crate) mod heap;

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::registrar::FabricNic;
-use crate::sys::fabric::{Info, Provider};
+use crate::libfabric::{Info, Provider};
 use crate::{Error, ErrorKind, Result};
 
 /// What `PINFOLD_LISTEN` names, or else loopback; or all the devices of a provider that has them.

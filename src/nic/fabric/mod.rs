@@ -3,6 +3,6 @@
 mod choose;
 mod registrar;
 
-pub(crate) use crate::sys::fabric::Provider;
+pub(crate) use crate::libfabric::Provider;
 pub(crate) use choose::{open_all, open_named};
 pub(crate) use registrar::FabricNic;

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 
 use crate::hmem::{self, Kind};
+use crate::libfabric::{Endpoint, FabricDomain, Iface, Info, Mr, Provider, Rights};
 use crate::nic::access::Access;
 use crate::nic::registrar::{Keys, Registrar, Registration, Request};
 use crate::nic::verbs::NicInfo;
-use crate::sys::fabric::{Endpoint, FabricDomain, Iface, Info, Mr, Provider, Rights};
 use crate::sys::page::whole_pages;
 use crate::sys::populate::populate;
 use crate::sys::sync::lock;

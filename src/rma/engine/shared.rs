@@ -12,8 +12,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::state::EngineState;
 use crate::callback::{assert_no_lock_held, in_callback};
+use crate::libfabric::exit::AtWork;
 use crate::rma::nic_set::NicSet;
-use crate::sys::fabric::exit::AtWork;
 use crate::sys::sync::{Guard, lock, wait};
 use crate::{Error, Result};
 

@@ -11,11 +11,11 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::fabric::{FabricQueue, Scope, events_of};
 use super::interface::{Call, Channel, Event, Queue, Rail, Serial};
-use crate::nic::fabric::FabricNic;
-use crate::rma::gather::meeting_address;
-use crate::sys::fabric::{
+use crate::libfabric::{
     Completions, ConnectionEvent, ConnectionRequest, Endpoint, Events, Info, Listener,
 };
+use crate::nic::fabric::FabricNic;
+use crate::rma::gather::meeting_address;
 use crate::sys::sync::lock;
 use crate::{ErrorKind, Result};
 

@@ -6,9 +6,9 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::LazyLock;
 
 use super::interface::{Event, Queue, Slot};
+use crate::libfabric::{Endpoint, Info, MOST_GATHERED};
 use crate::rma::errors::garbled;
 use crate::rma::queue::{Local, Operation, Work};
-use crate::sys::fabric::{Endpoint, Info, MOST_GATHERED};
 use crate::wire::{Reader, Writer};
 use crate::{Error, ErrorKind, Result};
 

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use crate::sys::fabric::Endpoint;
+use crate::libfabric::Endpoint;
 
 /// The file of an endpoint whose address is such as `fi_shm://1234:0:7`.
 fn region_of(address: &[u8]) -> Option<PathBuf> {

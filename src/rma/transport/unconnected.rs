@@ -11,10 +11,10 @@ use super::interface::Queue;
 use super::mailbox::Network;
 use super::shared_memory;
 use crate::Result;
+use crate::libfabric::{Completions, Endpoint, Info};
 use crate::nic::fabric::FabricNic;
 use crate::rma::errors::{garbled, peer_has_ended};
 use crate::rma::queue::{Local, Work};
-use crate::sys::fabric::{Completions, Endpoint, Info};
 use crate::sys::sync::lock;
 use crate::wire::{Reader, Writer};
 
