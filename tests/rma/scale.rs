@@ -1,6 +1,6 @@
 //! What a big job costs one of its ranks. The others are simulated by its all-gather, but for a few.
 //!
-//! `cargo test --release --test rma scale -- --nocapture` prints the figures.
+//! `cargo test --test rma scale -- --nocapture` prints the figures.
 
 use std::time::Instant;
 
