@@ -71,13 +71,7 @@ pub unsafe extern "C" fn pinfold_put_notify(
     notice_len: usize,
     transfer: *mut pinfold_transfer,
 ) -> c_int {
-    let block = pinfold_block {
-        local: from.cast_mut(),
-        len,
-        remote: to,
-        operation: PINFOLD_PUT,
-        reserved: 0,
-    };
+    let block = pinfold_block::new(PINFOLD_PUT, from.cast_mut(), len, to);
     let notice = pinfold_notice {
         bytes: notice,
         len: notice_len,

@@ -45,6 +45,23 @@ pub struct pinfold_block {
     pub reserved: u32,
 }
 
+impl pinfold_block {
+    pub(super) fn new(
+        operation: u32,
+        local: *mut c_void,
+        len: usize,
+        remote: pinfold_location,
+    ) -> Self {
+        Self {
+            local,
+            len,
+            remote,
+            operation,
+            reserved: 0,
+        }
+    }
+}
+
 impl pinfold_team {
     /// # Safety
     /// Each block's memory is as [`Source::from_raw`] asks.
@@ -144,13 +161,7 @@ pub unsafe extern "C" fn pinfold_put(
     len: usize,
     transfer: *mut pinfold_transfer,
 ) -> c_int {
-    let block = pinfold_block {
-        local: from.cast_mut(),
-        len,
-        remote: to,
-        operation: PINFOLD_PUT,
-        reserved: 0,
-    };
+    let block = pinfold_block::new(PINFOLD_PUT, from.cast_mut(), len, to);
     // SAFETY: the header's contract.
     unsafe { pinfold_batch(team, endpoint, &block, 1, std::ptr::null(), 0, transfer) }
 }
@@ -165,13 +176,7 @@ pub unsafe extern "C" fn pinfold_get(
     len: usize,
     transfer: *mut pinfold_transfer,
 ) -> c_int {
-    let block = pinfold_block {
-        local: to,
-        len,
-        remote: from,
-        operation: PINFOLD_GET,
-        reserved: 0,
-    };
+    let block = pinfold_block::new(PINFOLD_GET, to, len, from);
     // SAFETY: the header's contract.
     unsafe { pinfold_batch(team, endpoint, &block, 1, std::ptr::null(), 0, transfer) }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::fabric::{FabricQueue, Scope, events_of};
+use super::fabric::{FabricQueue, Scope, events_of, poll_each};
 use super::interface::{Call, Channel, Event, Queue, Rail, Serial};
 use crate::libfabric::{
     Completions, ConnectionEvent, ConnectionRequest, Endpoint, Events, Info, Listener,
@@ -90,13 +90,12 @@ impl Queues {
     }
 
     fn poll_completions(&self, events: &mut Vec<Event>) -> Result<bool> {
-        let mut take = |id, outcome: Result<usize>| match outcome {
+        let take = |id, outcome: Result<usize>| match outcome {
             // Its connection has ended, and the event that follows says why.
             Err(error) if error.errno() == libc::ECANCELED => {}
             outcome => events.extend(events_of(id, outcome)),
         };
-        let poll = |is_drained, queue: &Arc<Completions>| Ok(queue.poll(&mut take)? && is_drained);
-        lock(&self.completions).iter().try_fold(true, poll)
+        poll_each(&lock(&self.completions), take)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fs;
 use std::mem::discriminant;
 use std::os::unix::fs::MetadataExt;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use super::interface::{Event, Queue, Slot};
-use crate::libfabric::{Endpoint, Info, MOST_GATHERED};
+use crate::libfabric::{Completions, Endpoint, Info, MOST_GATHERED};
 use crate::rma::errors::garbled;
 use crate::rma::queue::{Local, Operation, Work};
 use crate::wire::{Reader, Writer};
@@ -25,6 +25,15 @@ pub(super) fn events_of(id: u64, outcome: Result<usize>) -> impl Iterator<Item =
         }
         event => event,
     })
+}
+
+/// Says whether all of the queues are drained.
+pub(super) fn poll_each(
+    queues: &[Arc<Completions>],
+    mut take: impl FnMut(u64, Result<usize>),
+) -> Result<bool> {
+    let poll = |is_drained, queue: &Arc<Completions>| Ok(queue.poll(&mut take)? && is_drained);
+    queues.iter().try_fold(true, poll)
 }
 
 /// An endpoint that serves one connection, since closing it is the only way to take memory back

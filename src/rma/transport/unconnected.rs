@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::fabric::{FabricQueue, Scope};
+use super::fabric::{FabricQueue, Scope, poll_each};
 use super::interface::Queue;
 use super::mailbox::Network;
 use super::shared_memory;
@@ -161,9 +161,8 @@ impl Network for Unconnected {
         &*end.queue
     }
 
-    fn poll(&self, mut take: impl FnMut(u64, Result<usize>)) -> Result<bool> {
-        let poll = |is_drained, queue: &Arc<Completions>| Ok(queue.poll(&mut take)? && is_drained);
-        lock(&self.mailbox.polled).iter().try_fold(true, poll)
+    fn poll(&self, take: impl FnMut(u64, Result<usize>)) -> Result<bool> {
+        poll_each(&lock(&self.mailbox.polled), take)
     }
 
     fn prepare_to_sleep(&self, _: bool, fds: &mut Vec<RawFd>) -> Result<Duration> {
